@@ -1,0 +1,49 @@
+"""The choice between the Triton kernels and the portable path."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch.autograd import forward_ad
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# Not a ContextVar, which torch.compile cannot trace on torch 2.11.
+_forced: str | None = None
+
+
+@contextmanager
+def backend(name: Literal["triton", "torch"]) -> Iterator[None]:
+    """Force the Triton kernels or the portable path, for the whole process, in a block."""
+    global _forced
+    if name not in ("triton", "torch"):
+        raise ValueError(f"unknown backend {name!r}: choose 'triton' or 'torch'")
+    if name == "triton" and not HAS_TRITON:
+        raise RuntimeError("backend('triton') needs Triton: pip install triton")
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def uses_kernels(tensor: torch.Tensor) -> bool:
+    if _forced is None:
+        return tensor.is_cuda and HAS_TRITON and not transformed()
+    if _forced == "triton" and transformed():
+        raise RuntimeError(
+            "torch.func transforms and forward-mode derivatives are unsupported by the Triton "
+            "kernels. Leave backend('triton'), and the portable path serves them."
+        )
+    return _forced == "triton"
+
+
+def host_can_read(tensor: torch.Tensor) -> bool:
+    """Whether Python may branch on the values, with no wait and no graph break."""
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not transformed()
+
+
+def transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

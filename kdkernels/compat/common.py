@@ -1,0 +1,31 @@
+"""What the drop-ins share."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import functional
+from ..modules.heads import pooled_alike
+from ..modules.vid import raw_variance
+
+
+def raw_variances(channels: int, variance: float, eps: float) -> nn.Parameter:
+    return nn.Parameter(torch.full((channels,), raw_variance(variance, eps)))
+
+
+def summed_kd(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """The peers' KD: classes on axis 1, a mean over the batch, and a sum over any other axis."""
+    others = math.prod(student.shape[2:])
+    return functional.kd_loss(student, teacher, temperature, dim=1, kd_weight=others)
+
+
+def pooled_layers(
+    students: Sequence[Tensor], teachers: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Pool each pair alike. Extra layers stay, for the loss to refuse."""
+    students, teachers = list(students), list(teachers)
+    for k in range(min(len(students), len(teachers))):
+        students[k], teachers[k] = pooled_alike(students[k], teachers[k])
+    return students, teachers

@@ -1,0 +1,85 @@
+"""RepDistiller's `distiller_zoo`, with its signatures, return values and state keys."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import functional
+from ..modules.heads import fitted, pointwise_head, pooled_alike
+from .common import pooled_layers, raw_variances, summed_kd
+
+Layers = Sequence[Tensor]
+
+
+class VIDLoss(nn.Module):
+    def __init__(
+        self,
+        num_input_channels: int,
+        num_mid_channel: int,
+        num_target_channels: int,
+        init_pred_var: float = 5.0,
+        eps: float = 1e-5,
+    ) -> None:
+        super().__init__()
+        self.regressor = pointwise_head(num_input_channels, num_mid_channel, num_target_channels)
+        self.log_scale = raw_variances(num_target_channels, init_pred_var, eps)
+        self.eps = eps
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        input, target = pooled_alike(input, target)
+        mean = self.regressor(fitted(input, self))
+        return functional.vid_loss(mean, self.log_scale.view(-1, 1, 1), target, floor=self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, p: float = 2) -> None:
+        super().__init__()
+        self.p = p
+
+    def forward(self, g_s: Layers, g_t: Layers) -> list[Tensor]:
+        layers = pooled_layers(g_s, g_t)
+        return list(functional.attention_transfer_loss(*layers, self.p, per_layer=True).unbind())
+
+
+class NSTLoss(nn.Module):
+    def forward(self, g_s: Layers, g_t: Layers) -> list[Tensor]:
+        students, teachers = pooled_layers(g_s, g_t)
+        losses = functional.nst_loss(students, teachers, per_layer=True)
+        if torch.is_grad_enabled() and any(teacher.requires_grad for teacher in teachers):
+            # RepDistiller detaches K(t, t), which is the loss against a student of zeros.
+            zeros = [torch.zeros_like(teacher[:, :1]) for teacher in teachers]
+            own = functional.nst_loss(zeros, teachers, per_layer=True)
+            losses = losses - (own - own.detach())
+        return list(losses.unbind())
+
+
+class Similarity(nn.Module):
+    def forward(self, g_s: Layers, g_t: Layers) -> list[Tensor]:
+        return list(functional.similarity_loss(g_s, g_t, per_layer=True).split(1))
+
+
+class FSP(nn.Module):
+    def __init__(
+        self, s_shapes: Sequence[Sequence[int]], t_shapes: Sequence[Sequence[int]]
+    ) -> None:
+        super().__init__()
+        student, teacher = ([shape[1] for shape in shapes] for shapes in (s_shapes, t_shapes))
+        if student != teacher:
+            raise ValueError(f"FSP needs equal channels in each layer, not {student} and {teacher}")
+
+    def forward(self, g_s: Layers, g_t: Layers) -> list[Tensor]:
+        if len(g_s) != len(g_t):
+            raise ValueError(f"g_s has {len(g_s)} layers and g_t {len(g_t)}; pass equal lists")
+        neighbours = zip(itertools.pairwise(g_s), itertools.pairwise(g_t), strict=True)
+        return [functional.fsp_loss(pooled_alike(*s), pooled_alike(*t)) for s, t in neighbours]
+
+
+class DistillKL(nn.Module):
+    def __init__(self, T: float) -> None:
+        super().__init__()
+        self.T = T
+
+    def forward(self, y_s: Tensor, y_t: Tensor) -> Tensor:
+        return summed_kd(y_s, y_t, self.T)

@@ -1,0 +1,1 @@
+"""A small distillation on Fashion-MNIST, which needs no download."""

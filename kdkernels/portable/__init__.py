@@ -1,0 +1,1 @@
+"""The portable path: each reference in float32, except where algebra saves work."""

@@ -1,0 +1,19 @@
+"""Similarity preservation, reading each sample as it lies in memory."""
+
+from torch import Tensor
+
+from ..reference import similarity
+from ..reference.common import mean, widen
+from .products import gram
+from .unit import unit
+
+
+def _similarities(features: Tensor) -> Tensor:
+    if features.ndim > 2 and features.stride(1) == 1:
+        features = features.movedim(1, -1)
+    return unit(gram(similarity.rows(features)))
+
+
+def formula(student: Tensor, teacher: Tensor, mode: str) -> Tensor:
+    student, teacher = map(_similarities, widen(student, teacher))
+    return mean((student - teacher).square())
