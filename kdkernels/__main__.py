@@ -23,7 +23,7 @@ def main() -> int:
     demo = commands.add_parser("demo", help="distil a small Fashion-MNIST model")
     demo.add_argument("--seeds", type=int, nargs="+", default=[0], help="students to average")
     demo.add_argument("--steps", type=_positive, default=300, help="of each student")
-    demo.add_argument("--teacher-steps", type=_positive, default=800)
+    demo.add_argument("--teacher-steps", type=_positive, default=1500)
     demo.add_argument("--variances", action="store_true", help="add fixed and per-element VID")
     options = parser.parse_args()
 

@@ -75,7 +75,9 @@ def gaussian_nll(
         if isinstance(own_var, Tensor):
             if own_var.shape == mean.shape[:-1] and mean.ndim:
                 own_var = own_var.unsqueeze(-1)
-            negative = host_can_read(own_var) and own_var.numel() and own_var.detach().min() < 0
+            negative = (
+                host_can_read(own_var) and own_var.numel() and own_var.detach().amin().item() < 0
+            )
         else:
             negative = isinstance(own_var, int | float) and own_var < 0
         if negative:
@@ -183,10 +185,15 @@ def _mismatch(name: str, tensor: Tensor, other_name: str, other: Tensor, advice:
 def _zip(shared: dict[str, Any] | None = None, **features: Any) -> list[Layer]:
     """Pair up lists of layers. A `shared` argument that is no list goes with every layer."""
     (name, first), (other_name, second) = features.items()
-    columns = [each if isinstance(each, list | tuple) else (each,) for each in (first, second)]
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        rest = shared.values() if shared else ()
+        usual = first.dtype in _FLOATS and second.dtype in _FLOATS and first.device == second.device
+        if usual and not any([isinstance(each, _LISTS) for each in rest]):
+            return [(first, second, *rest)]
+    columns = [each if isinstance(each, _LISTS) else (each,) for each in (first, second)]
     count = len(columns[0])
     if shared:
-        columns += [x if isinstance(x, list | tuple) else (x,) * count for x in shared.values()]
+        columns += [x if isinstance(x, _LISTS) else (x,) * count for x in shared.values()]
     for column, column_name in zip(columns, [*features, *(shared or ())], strict=True):
         if len(column) != count or not count:
             raise ValueError(
@@ -208,6 +215,7 @@ def _zip(shared: dict[str, Any] | None = None, **features: Any) -> list[Layer]:
     return layers
 
 
+_LISTS = list, tuple
 _FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 
 
@@ -282,7 +290,7 @@ def _with_weight(layer: Layer, weight: Tensor | None, shape: Sequence[int]) -> L
             )
         _same_device(layer[0], weight, "weight")
         signed = weight.dtype != torch.bool and weight.numel() and host_can_read(weight)
-        if signed and weight.detach().min() < 0:
+        if signed and weight.detach().amin().item() < 0:
             raise ValueError("weight has a negative entry; pass a mask or weights of at least 0")
     return (*layer, weight)
 

@@ -1,12 +1,12 @@
 """What the drop-ins share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .. import functional
+from .. import backends, functional
 from ..modules.heads import pooled_alike
 from ..modules.vid import raw_variance
 
@@ -19,6 +19,21 @@ def summed_kd(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """The peers' KD: classes on axis 1, a mean over the batch, and a sum over any other axis."""
     others = math.prod(student.shape[2:])
     return functional.kd_loss(student, teacher, temperature, dim=1, kd_weight=others)
+
+
+def each_layer(
+    loss: Callable[..., Tensor],
+    students: Sequence[Tensor],
+    teachers: Sequence[Tensor],
+    *options: float,
+) -> list[Tensor]:
+    """One loss for each layer. Only the kernels gain from taking the layers together."""
+    if len(students) == len(teachers) and not (students and backends.uses_kernels(students[0])):
+        return [
+            loss(student, teacher, *options)
+            for student, teacher in zip(students, teachers, strict=True)
+        ]
+    return list(loss(students, teachers, *options, per_layer=True).unbind())
 
 
 def pooled_layers(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import functional
 from ..modules.heads import fitted, pointwise_head, pooled_alike
-from .common import pooled_layers, raw_variances, summed_kd
+from .common import each_layer, pooled_layers, raw_variances, summed_kd
 
 Layers = Sequence[Tensor]
 
@@ -39,25 +39,24 @@ class Attention(nn.Module):
         self.p = p
 
     def forward(self, g_s: Layers, g_t: Layers) -> list[Tensor]:
-        layers = pooled_layers(g_s, g_t)
-        return list(functional.attention_transfer_loss(*layers, self.p, per_layer=True).unbind())
+        return each_layer(functional.attention_transfer_loss, *pooled_layers(g_s, g_t), self.p)
 
 
 class NSTLoss(nn.Module):
     def forward(self, g_s: Layers, g_t: Layers) -> list[Tensor]:
         students, teachers = pooled_layers(g_s, g_t)
-        losses = functional.nst_loss(students, teachers, per_layer=True)
+        losses = each_layer(functional.nst_loss, students, teachers)
         if torch.is_grad_enabled() and any(teacher.requires_grad for teacher in teachers):
             # RepDistiller detaches K(t, t), which is the loss against a student of zeros.
             zeros = [torch.zeros_like(teacher[:, :1]) for teacher in teachers]
-            own = functional.nst_loss(zeros, teachers, per_layer=True)
-            losses = losses - (own - own.detach())
-        return list(losses.unbind())
+            owns = each_layer(functional.nst_loss, zeros, teachers)
+            return [loss - (own - own.detach()) for loss, own in zip(losses, owns, strict=True)]
+        return losses
 
 
 class Similarity(nn.Module):
     def forward(self, g_s: Layers, g_t: Layers) -> list[Tensor]:
-        return list(functional.similarity_loss(g_s, g_t, per_layer=True).split(1))
+        return [loss[None] for loss in each_layer(functional.similarity_loss, g_s, g_t)]
 
 
 class FSP(nn.Module):

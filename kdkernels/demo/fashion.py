@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-TEACHER_WIDTHS, STUDENT_WIDTHS = (16, 32, 64, 64), (8, 16, 16, 32)
+TEACHER_WIDTHS, STUDENT_WIDTHS = (16, 32, 64, 56), (8, 16, 16, 16)
 
 
 class Split(NamedTuple):
@@ -37,7 +37,7 @@ def network(widths: tuple[int, ...]) -> nn.Module:
     for k, (inputs, outputs) in enumerate(zip((1, *widths), widths, strict=False)):
         convolution = nn.Conv2d(inputs, outputs, 3, 2 if k in (1, 2) else 1, 1, bias=False)
         layers[f"layer{k + 1}"] = nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
-    layers["head"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10))
+    layers["head"] = nn.Sequential(nn.AvgPool2d(3, 2), nn.Flatten(), nn.Linear(9 * widths[-1], 10))
     return nn.Sequential(layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

@@ -1,12 +1,10 @@
 """Sends a checked job to the kernels or down the portable path."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from .. import autograd, backends
 from ..arguments import Job
+from ..portable import layouts
 from ..reference.common import Formula, evaluate
 
 
@@ -17,26 +15,11 @@ def dispatch(name: str, job: Job, portable: Formula) -> Tensor:
 
 
 def evaluate_portably(formula: Formula, job: Job) -> Tensor:
-    contiguous = all([t is None or t.is_contiguous() for layer in job.layers for t in layer])
-    if not contiguous and not torch.compiler.is_compiling() and not backends.transformed():
-        job = job._replace(layers=[tuple(map(_keep_layout, layer)) for layer in job.layers])
+    for k, layer in enumerate(job.layers):
+        if not layouts.all_usual(layer):
+            job.layers[k] = tuple([layouts.kept(each) for each in layer])
     return evaluate(formula, job)
 
 
 def _has_empty_layer(job: Job) -> bool:
     return any([t is not None and t.numel() == 0 for layer in job.layers for t in layer[:3]])
-
-
-def _keep_layout(tensor: Any) -> Any:
-    """Give the gradient its input's layout, as the kernels do."""
-    if tensor is None or not (tensor.requires_grad and torch.is_grad_enabled()):
-        return tensor
-    view, strides = tensor.view_as(tensor), torch.empty_like(tensor, device="meta").stride()
-
-    def restride(grad: Tensor | None) -> Tensor | None:
-        if grad is None or grad.stride() == strides:
-            return grad
-        return grad.new_empty_strided(grad.shape, strides).copy_(grad)
-
-    view.register_hook(restride)
-    return view

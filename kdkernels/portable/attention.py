@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backends import host_can_read
 from ..reference import attention
-from ..reference.common import UNIT_FLOOR, matrices, widen
+from ..reference.common import UNIT_FLOOR, widen
 from .unit import unit
 
 # Maps nearer than this leave float32 too few digits of their difference.
@@ -20,11 +20,12 @@ class _SumOfSquares(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor) -> Tensor:
         ctx.save_for_backward(features)
-        return features.square().sum(1, keepdim=True)
+        return (features * features).sum(1).reshape(len(features), -1)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] * (2 * upstream)
+        (features,) = ctx.saved_tensors
+        return features * (2 * upstream).reshape(len(features), 1, *features.shape[2:])
 
 
 def formula(student: Tensor, teacher: Tensor, variant: str, p: float) -> Tensor:
@@ -33,7 +34,7 @@ def formula(student: Tensor, teacher: Tensor, variant: str, p: float) -> Tensor:
 
     def unit_map(features: Tensor) -> Tensor:
         if p == 2:
-            sums = matrices(_SumOfSquares.apply(features)).squeeze(1)
+            sums = _SumOfSquares.apply(features)
         else:
             sums = attention.energy(features, "zoo" if variant == "zoo" else "paper", p)
         if variant == "zoo":
@@ -41,13 +42,13 @@ def formula(student: Tensor, teacher: Tensor, variant: str, p: float) -> Tensor:
         return unit(sums, UNIT_FLOOR * (features.shape[1] if variant == "code" else 1))
 
     wide_student, wide_teacher = widen(student, teacher)
-    squares = (unit_map(wide_student) - unit_map(wide_teacher)).square()
+    maps = unit_map(wide_student), unit_map(wide_teacher)
     if variant == "paper":
-        distances = squares.sum(1)
+        distances = (maps[0] - maps[1]).square().sum(1)
         nearest, loss = distances.detach().min().item(), distances.sqrt().mean()
     else:
-        loss = squares.mean()
-        nearest = loss.item() * squares.shape[1]
+        loss = torch.nn.functional.mse_loss(*maps)
+        nearest = loss.item() * maps[0].shape[1]
     if nearest > _NEAR**2:
         return loss
     return attention.formula(student.double(), teacher.double(), variant, p).to(loss.dtype)

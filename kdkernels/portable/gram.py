@@ -15,7 +15,7 @@ def formula(student: Tensor, teacher: Tensor, mode: str) -> Tensor:
     samples, channels = student.shape[:2]
     if mode == "plain":
         a, b = (1 / (channels * each.shape[2]) for each in (student, teacher))
-        return products.squared_distance(student, teacher, a, b) / (samples * channels**2)
+        return products.squared_distance(student, teacher, a, b, 1 / (samples * channels**2))
     if products.is_thin(student, teacher):
         first, second, cross = products.inner_products(student, teacher)
         norms = root(first * second)

@@ -13,4 +13,4 @@ def formula(student: Tensor, teacher: Tensor, mode: str) -> Tensor:
         return nst.formula(student, teacher, mode)
     student, teacher = (unit(matrices(each)).mT for each in widen(student, teacher))
     a, b = 1 / student.shape[2], 1 / teacher.shape[2]
-    return squared_distance(student, teacher, a, b) / student.shape[0]
+    return squared_distance(student, teacher, a, b, 1 / student.shape[0])

@@ -1,9 +1,10 @@
 """Similarity preservation, reading each sample as it lies in memory."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..reference import similarity
-from ..reference.common import mean, widen
+from ..reference.common import widen
 from .products import gram
 from .unit import unit
 
@@ -16,4 +17,4 @@ def _similarities(features: Tensor) -> Tensor:
 
 def formula(student: Tensor, teacher: Tensor, mode: str) -> Tensor:
     student, teacher = map(_similarities, widen(student, teacher))
-    return mean((student - teacher).square())
+    return F.mse_loss(student, teacher) if student.numel() else (student - teacher).sum()

@@ -8,12 +8,10 @@ from ..reference import common
 
 
 def unit(vectors: Tensor, floor: float = common.UNIT_FLOOR, add_floor: bool = False) -> Tensor:
-    if not host_can_read(vectors) or not vectors.numel():
-        return common.unit(vectors, floor, add_floor)
-    if not vectors.requires_grad:
+    if host_can_read(vectors) and vectors.numel():
         norm = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
-        return vectors / (norm + floor if add_floor else norm.clamp(min=floor))
-    squares = (vectors * vectors).sum(-1, keepdim=True)
-    if squares.detach().min().item() > floor * floor:
-        return vectors / (squares.sqrt() + floor) if add_floor else vectors * squares.rsqrt()
+        if not vectors.requires_grad:
+            return vectors / (norm + floor if add_floor else norm.clamp_(min=floor))
+        if norm.detach().min().item() >= floor:
+            return vectors / (norm + floor if add_floor else norm)
     return common.unit(vectors, floor, add_floor)

@@ -25,7 +25,7 @@ def formula(
     if stored is None:
         mean, stored = mean.chunk(2, 1)
     mean, stored, target = widen(mean, stored, target)
-    unclamped = not raw and host_can_read(stored) and stored.detach().min().item() >= floor
+    unclamped = not raw and host_can_read(stored) and stored.detach().amin().item() >= floor
     var = stored if unclamped else vid.variance(stored, raw, floor)
     squares, repeats = F.mse_loss(mean, target, reduction="none"), count // var.numel()
     if repeats > 1:

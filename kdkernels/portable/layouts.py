@@ -1,0 +1,42 @@
+"""Gives a gradient its input's layout, as the kernels do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import transformed
+
+
+def all_usual(layer: tuple[Any, ...]) -> bool:
+    """Whether all are contiguous, or all channels_last. The formulas keep those by themselves."""
+    if torch.compiler.is_compiling() or transformed():
+        return True  # layouts are theirs to choose
+    first = layer[0]
+    usual = (
+        torch.contiguous_format if first.ndim != 4 or first.is_contiguous() else torch.channels_last
+    )
+    return all(
+        [
+            x is None
+            or x.is_contiguous(memory_format=usual if x.ndim == 4 else torch.contiguous_format)
+            for x in layer
+        ]
+    )
+
+
+def kept(tensor: Any) -> Any:
+    if tensor is None or not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    if torch.compiler.is_compiling() or transformed():
+        return tensor
+    # Only the strides are wanted; the memory is never touched.
+    view, strides = tensor.view_as(tensor), torch.empty_like(tensor).stride()
+
+    def restride(grad: Tensor | None) -> Tensor | None:
+        if grad is None or grad.stride() == strides:
+            return grad
+        return grad.new_empty_strided(grad.shape, strides).copy_(grad)
+
+    view.register_hook(restride)
+    return view
