@@ -14,6 +14,8 @@ import torch
 from tabulate import tabulate
 from triton.runtime import JITFunction
 
+from kdkernels.kernels import tuning
+
 from .cases import LOSSES, OURS, Case
 from .compile_only import compile_only
 from .traffic import without_launches
@@ -24,7 +26,7 @@ def microseconds(case: Case, stub: AbstractContextManager[Any]) -> tuple[float, 
     layers, loss = case.inputs("cpu"), OURS["functional"][case.loss]
     inputs, upstream = [x for layer in layers for x in layer if x.requires_grad], torch.tensor(0.5)
     forward, backward = [], []
-    with stub:
+    with stub, tuning.force(tuning.Settings()):
         for _ in range(1000):
             start = time.perf_counter()
             value = loss(layers)

@@ -216,7 +216,8 @@ def _differentiate_op(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
         return _scatter(gradients_op(upstream, given, present, needs, *setup), needs)
 
     grads = _afresh(ctx.setup, _scatter(given, present), ctx.needs, upstream, recompute)
-    return _select(grads, present), *[None] * 6
+    # torch takes an empty list of options for a list of tensors.
+    return _select(grads, present), None, None, None, None, None if ctx.setup.options else [], None
 
 
 loss_op.register_autograd(_differentiate_op, setup_context=_save)

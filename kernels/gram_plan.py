@@ -79,8 +79,8 @@ def _thin_tasks(
         tiles == 1 and not splits and (4 * samples >= settings.multiprocessors or exact_tiles <= 10)
     )
     shares = 1 if alone else exact_shares
-    matrices = 3 if plan.WEIGHTS is element_type(torch.bfloat16) else 2
-    plan, total = _with_results(layer, plan, samples, tiles, shares, matrices, scale)
+    coarse = plan.WEIGHTS is element_type(torch.bfloat16)
+    plan, total = _with_results(layer, plan, samples, tiles, shares, 2 + coarse, scale)
     thin = gram_thin.Plan(
         plan,
         estimates=layer.sums.take(3 * samples * tiles),
@@ -89,6 +89,7 @@ def _thin_tasks(
         cancellation=_cancellation(layer, plan),
         underflow=rows * 2.0**-28 * (plan.student.DTYPE is element_type(torch.float16)),
         MEASURING=constant(False),
+        KEEP_ROUNDING=constant(coarse and samples < settings.few_samples),
         ONE_TILE=constant(tiles == 1),
         ALONE=constant(alone),
     )

@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     cancellation: float  # how much larger than ‖E‖² its terms may be
     underflow: float  # what DᵀD would be if D were the smallest normal number
     MEASURING: tl.constexpr  # T stands in for D, to find the norms
+    KEEP_ROUNDING: tl.constexpr  # too few samples to average out D's rounding to bfloat16
     ONE_TILE: tl.constexpr
     ALONE: tl.constexpr  # one program has the whole sample
 
@@ -37,14 +38,15 @@ def _columns(
     plan: g.Plan,
     t: Tensors,
     work: Work,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return tiles of S, of T as stored, and of D."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return tiles of S, of T as stored, of D, and of what rounding dropped from D."""
     student = g.features(t.student, plan.student, sample, rows, cols, work)
     teacher = g.features(t.teacher, plan.teacher, sample, rows, cols, work)
-    difference = teacher
+    wide = teacher.to(work.sums.dtype.element_ty)
     if ratio is not None:
-        difference = (student.to(ratio.dtype) - ratio * teacher.to(ratio.dtype)).to(student.dtype)
-    return student, teacher, difference
+        wide = student - ratio * wide
+    difference = teacher if ratio is None else wide.to(student.dtype)
+    return student, teacher, difference, (wide - difference).to(student.dtype)
 
 
 @triton.jit
@@ -88,14 +90,21 @@ def _multiply(
     first, stop = tiles.slice_of(split, splits, tl.cdiv(thin.gram.student.size[0], thin.gram.STEP))
     for step in range(first, stop):
         rows = g.span(step, thin.gram.STEP, thin.gram)
-        s_left, _, d_left = _columns(sample, rows, left, ratio, thin.gram, t, work)
-        s_right, d_right = s_left, d_left
+        s_left, _, d_left, rest_left = _columns(sample, rows, left, ratio, thin.gram, t, work)
+        s_right, d_right, rest_right = s_left, d_left, rest_left
         if not thin.ONE_TILE:
-            s_right, _, d_right = _columns(sample, rows, right, ratio, thin.gram, t, work)
+            s_right, _, d_right, rest_right = _columns(
+                sample, rows, right, ratio, thin.gram, t, work
+            )
         ss = g.dot(tl.trans(s_left), s_right, ss, thin.gram)
         dd = g.dot(tl.trans(d_left), d_right, dd, thin.gram)
         ds = g.dot(tl.trans(d_left), s_right, ds, thin.gram)
         sd = g.dot(tl.trans(s_left), d_right, sd, thin.gram)
+        if thin.KEEP_ROUNDING and not thin.MEASURING:
+            dd = g.dot(tl.trans(rest_left), d_right, dd, thin.gram)
+            dd = g.dot(tl.trans(d_left), rest_right, dd, thin.gram)
+            ds = g.dot(tl.trans(rest_left), s_right, ds, thin.gram)
+            sd = g.dot(tl.trans(s_left), rest_right, sd, thin.gram)
     return ss, dd, ds, sd
 
 
@@ -230,7 +239,7 @@ def _apply_weights(
     product = tl.zeros((plan.OUT_ROWS, plan.OUT_COLS), ratio.dtype)
     for step in range(tl.cdiv(plan.side, plan.STEP)):
         inner = g.span(step, plan.STEP, plan)
-        _, teacher, difference = _columns(sample, rows, inner, ratio, plan, t, work)
+        _, teacher, difference, _ = _columns(sample, rows, inner, ratio, plan, t, work)
         for which in tl.static_range(3 if tl.bfloat16 == plan.WEIGHTS else 2):
             weights = g.load_square(_weights(sample, which, plan, work), inner, cols, plan)
             left = difference if which == 0 else teacher

@@ -40,6 +40,11 @@ def planner(plan: Callable[[Request], Planned]) -> Callable[..., Planned]:
 
     @functools.lru_cache(maxsize=128)
     def cached(layouts: Any, device: torch.device, forced: Any, *request: Any) -> Planned:
+        if not (device.type in ("cuda", "meta") or triton.knobs.runtime.interpret or forced):
+            raise RuntimeError(
+                f"the Triton kernels cannot run on {device}. Move the tensors to a GPU, leave "
+                "backend('triton'), or set TRITON_INTERPRET=1 before Python starts."
+            )
         described = tuple(each and Layout(tuple(each[0]), *each[1:]) for each in layouts)
         return plan(Request._make((described, *request, forced or tuning.settings_for(device))))
 

@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     class_tile: int = 4096  # logits in one step over a large vocabulary
     gram_tile: int = 128  # side of a Gram tile for 16-bit operands
     gram_stages: int = 3
+    few_samples: int = 32  # fewer do not average a rounding error out of a Gram loss
     split_above: int = 1024  # a shorter sum is not worth the launch that adds its parts
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import arguments
-from ..reference.fsp import formula
+from ..portable.fsp import formula
 from .dispatch import evaluate_portably
 
 
@@ -13,5 +13,4 @@ def fsp_loss(
     student: Sequence[Tensor], teacher: Sequence[Tensor], *, per_layer: bool = False
 ) -> Tensor:
     """The mean squared difference of each neighbouring pair's channel products, summed."""
-    # Plain batched products serve every backend.
     return evaluate_portably(formula, arguments.fsp(student, teacher, per_layer))

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..backends import host_can_read
 from ..reference import kd
 from ..reference.common import reduce, widen
+from .layouts import kept
 
 # Below this divergence float32 keeps fewer than five digits of it.
 _NEAR = 2e-3
@@ -36,6 +37,8 @@ class _Divergence(torch.autograd.Function):
 
 
 def formula(student: Tensor, teacher: Tensor, *rest: Any) -> Tensor:
+    if not student.is_contiguous():
+        student, teacher = kept(student), kept(teacher)
     if not host_can_read(student):
         return kd.formula(student, teacher, *rest)
     student, teacher = widen(student, teacher)

@@ -27,7 +27,13 @@ def formula(
     mean, stored, target = widen(mean, stored, target)
     unclamped = not raw and host_can_read(stored) and stored.detach().amin().item() >= floor
     var = stored if unclamped else vid.variance(stored, raw, floor)
-    squares, repeats = F.mse_loss(mean, target, reduction="none"), count // var.numel()
+    # mse_loss takes fewer passes, but its gradient is always contiguous.
+    squares = (
+        F.mse_loss(mean, target, reduction="none")
+        if mean.is_contiguous()
+        else (mean - target).square()
+    )
+    repeats = count // var.numel()
     if repeats > 1:
         squares = squares.sum_to_size(var.shape)
     total = torch.add(squares / var, var.log(), alpha=repeats).sum()

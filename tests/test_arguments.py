@@ -1,0 +1,78 @@
+"""Bad input gets an error that names the cause, from `functional` and `reference` alike."""
+
+import inspect
+
+import pytest
+import torch
+
+import kdkernels
+from kdkernels import functional, reference
+
+x = torch.ones
+LABELS = torch.tensor([0, 7])
+
+REFUSED = [
+    ("vid_loss", (x(2, 3, 4), x(3, 1), x(2, 1, 4)), {}, r"\(2, 3, 4\).*\(2, 1, 4\).*VIDLoss"),
+    ("vid_loss", (x(2, 3, 4), x(3), x(2, 3, 4)), {}, r"\(3,\).*\(2, 3, 4\).*\(C, 1, 1\)"),
+    ("vid_loss", ([x(2)] * 2, [x(2)], [x(2)] * 2), {}, "2 layers.*raw_var 1"),
+    ("vid_loss", (x(2, 3), 0.0, x(2, 3)), {"weight": x(2)}, r"\(2,\).*\(2, 3\)"),
+    ("vid_loss", (x(2), 0.0, x(2)), {"weight": -x(2)}, "negative"),
+    ("vid_loss", (x(2), 0.0, x(2)), {"floor": -1}, "floor"),
+    ("vid_loss", (x(2), 0.0, x(2)), {"reduction": "batchmean"}, "unknown reduction"),
+    ("vid_loss", ([x(2)] * 2, 0.0, [x(2)] * 2), {"reduction": "none"}, "one layer"),
+    ("packed_vid_loss", (x(2, 5), x(2, 3)), {}, "twice"),
+    ("gaussian_nll_loss", (x(2, 3), x(2, 4), 1.0), {}, "must broadcast"),
+    ("gaussian_nll_loss", (x(2), x(2), -1.0), {}, "negative"),
+    ("gram_loss", (x(2, 3, 4), x(2, 5, 4)), {}, r"\(2, 3, 4\).*\(2, 5, 4\).*1x1"),
+    ("gram_loss", (x(2, 3, 4), x(1, 3, 4)), {}, "one N"),
+    ("gram_loss", (x(2), x(2)), {}, r"\(N, C, \.\.\.\)"),
+    ("gram_loss", ([], []), {}, "not empty"),
+    ("gram_attention_loss", ([x(2, 3)] * 2, [x(2, 3)] * 3), {}, "2 layers.*teacher 3"),
+    ("kd_loss", (x(2, 3, 4), x(2, 3, 4)), {}, "need dim"),
+    ("kd_loss", (x(2, 3), x(2, 3)), {"dim": 2}, "no axis"),
+    ("kd_loss", (x(2, 3), x(1, 3)), {}, r"\(2, 3\).*\(1, 3\)"),
+    ("kd_loss", (x(2, 3), x(2, 3), 0), {}, "above 0"),
+    ("kd_loss", (x(2, 3), x(2, 3), x(2)), {}, "one value"),
+    ("kd_loss", (x(2, 3), x(2, 3)), {"labels": LABELS}, "from 0 to 2"),
+    ("kd_loss", (x(2, 3), x(2, 3)), {"labels": x(2, 3)}, "integer class indices"),
+    ("attention_transfer_loss", (x(2, 3, 4, 6), x(2, 3, 6, 4)), {}, "pool"),
+    ("attention_transfer_loss", (x(2, 3), x(2, 3), 0.5), {}, "p must"),
+    ("attention_transfer_loss", (x(2, 3), x(2, 3)), {"variant": "x"}, "unknown variant"),
+    ("nst_loss", (x(2, 3, 4), x(2, 3, 5)), {}, "pool"),
+    ("similarity_loss", (x(2, 3), x(3, 3)), {}, "one N"),
+    ("fsp_loss", ([x(2, 3, 4)], [x(2, 3, 4)]), {}, "two or more"),
+    ("fsp_loss", ([x(2, 3, 4), x(2, 3, 2)],) * 2, {}, "pool"),
+]
+
+
+@pytest.mark.parametrize("module", [functional, reference])
+@pytest.mark.parametrize(("name", "args", "kwargs", "message"), REFUSED)
+def test_refused(module, name, args, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(module, name)(*args, **kwargs)
+
+
+def test_what_is_no_tensor():
+    with pytest.raises(TypeError, match="tensors or lists"):
+        functional.gram_loss(x(2, 3).numpy(), x(2, 3))
+    with pytest.raises(TypeError, match=r"\.logits"):
+        functional.kd_loss({"logits": x(2, 3)}, x(2, 3))
+
+
+def test_integers_count_as_their_values():
+    teacher = torch.arange(6).view(1, 2, 3)
+    assert functional.gram_loss(x(1, 2, 3), teacher) == functional.gram_loss(
+        x(1, 2, 3), teacher.float()
+    )
+
+
+def test_an_unknown_backend():
+    with pytest.raises(ValueError, match="'triton' or 'torch'"), kdkernels.backend("cuda"):
+        pass
+
+
+@pytest.mark.parametrize("name", functional.__all__)
+def test_the_reference_has_the_same_signature(name):
+    assert inspect.signature(getattr(functional, name)) == inspect.signature(
+        getattr(reference, name)
+    )
