@@ -209,7 +209,7 @@ def _liger() -> dict[str, Loss]:
 
 
 def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]:
-    """`"main"` has the usual shapes. `"wide"` has all, in both layouts and on a GPU both dtypes."""
+    """`"main"` has the usual shapes, and `"wide"` all, in both layouts and in float32 too."""
     main = {"vid-element": ["cifar", "resnet50"], "vid-channel": ["cifar", "resnet50"]}
     main |= {
         "gram": ["cifar", "stage1", "stage2", "stage3", "stage4"],
@@ -218,7 +218,8 @@ def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]
     main |= {"kd": ["256x1000", "4096x30522"], "attention": ["cifar", "resnet50"]}
     for loss in LOSSES:
         every = list(LOGITS if loss == "kd" else FEATURES)
-        for shapes in main.get(loss, ["wrn"]) if name == "main" else every:
+        tiny = ["7x1001" if loss == "kd" else "1x24x13x17"]
+        for shapes in {"main": main.get(loss, ["wrn"]), "wide": every, "tiny": tiny}[name]:
             case = Case(loss, shapes, dtype, most_elements=most_elements)
             yield case
             if name == "wide" and len(case.sizes()[0]) == 4 and not shapes.startswith("stage"):

@@ -1,6 +1,7 @@
 """Reads named layers of an unmodified model during one forward."""
 
 import difflib
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 # One fixed key, where `register_forward_hook` would make a new one for torch.compile each step.
-_HOOK = "kdkernels"
+_HOOK = -1
 
 
 def first_tensor(output: Any, key: str | None = None) -> Tensor:
     """A module's main result: the given item, or else the logits, or else the first tensor."""
     if key is not None:
         numbered = key.lstrip("-").isdigit()
-        items = list(output.values()) if numbered and isinstance(output, Mapping) else output
+        items: Any = list(output.values()) if numbered and isinstance(output, Mapping) else output
         try:
             output = items[int(key) if numbered else key]
         except (KeyError, IndexError, TypeError):
@@ -65,13 +66,14 @@ class Taps:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         """Return the model's output and the tapped tensors. The hooks last only this long."""
         taps = [_Tap(names) for _, names in self.modules]
+        own_hooks = [module._forward_hooks for module, _ in self.modules]
         for (module, _), tap in zip(self.modules, taps, strict=True):
-            module._forward_hooks[_HOOK] = tap  # type: ignore[index]
+            module._forward_hooks = OrderedDict({**module._forward_hooks, _HOOK: tap})
         try:
             output = self.model(*args, **kwargs)
         finally:
-            for module, _ in self.modules:
-                del module._forward_hooks[_HOOK]  # type: ignore[arg-type]
+            for (module, _), hooks in zip(self.modules, own_hooks, strict=True):
+                module._forward_hooks = hooks
         features = {}
         for tap in taps:
             self._check(tap)

@@ -206,7 +206,7 @@ def task(
 ) -> launch.Task:
     settings = layer.request.settings
     stages = settings.gram_stages if settings.shared_bytes > 128 * 1024 else 2
-    large = layer.student.numel() >= _LARGE
+    large = layer.student.numel() >= _LARGE or layer.request.dtype == torch.float64
     # Two warp groups would each split the same float32 tile. Small layers share a launch instead.
     splitting = isinstance(plan, gram_tiles.Plan) and plan.student.DTYPE is element_type(
         torch.float32

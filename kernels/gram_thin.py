@@ -64,7 +64,7 @@ def _snapped(scales: tl.tuple, plan: g.Plan) -> tl.tensor:
     It is then left out of D, and `compare` applies it to the products.
     """
     ratio = _ratio(scales)
-    if plan.student.DTYPE == tl.bfloat16 or plan.student.DTYPE == tl.float16:
+    if tl.bfloat16 == plan.student.DTYPE or tl.float16 == plan.student.DTYPE:
         ratio = tl.where(tl.abs(ratio - 1) < 2.0**-6, 1.0, ratio)
     return ratio
 

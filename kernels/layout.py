@@ -14,6 +14,7 @@ Dims = Sequence[int]  # tensor axes, outermost first
 # (stride, size, stride, ..., stride), innermost first. The outermost needs no size.
 Axis = tuple[int, ...]
 Exact = tuple[float, float]
+Buffer = Any  # a tensor on the host, and a pointer inside a kernel
 
 
 class Layout(NamedTuple):

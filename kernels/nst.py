@@ -70,7 +70,9 @@ def _plan_side(layer: pairs.Layer, which: int) -> tuple[gram_plan.Matrices, _Cha
         view(layout.dense(), [0, 1], positions),
         size,
         layer.sums.take(size[0]),
-        *map(constant, (which, rows, cols)),
+        constant(which),
+        constant(rows),
+        constant(cols),
         index_type(layout),
     )
     matrices = gram_plan.Matrices(layout, positions, [1], 1 / layout.shape[1], plan.units)

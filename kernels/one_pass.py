@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from . import launch, maths, tiles
-from .layout import exact, varying
+from .layout import Buffer, exact, varying
 
 SLOTS = 1024
 GUESSING, TOLD, BACKWARD = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -28,9 +28,9 @@ class Guess(NamedTuple):
 
 
 class Work(NamedTuple):
-    sums: torch.Tensor
-    table: torch.Tensor
-    upstream: torch.Tensor
+    sums: Buffer
+    table: Buffer
+    upstream: Buffer
     phase: int
     numbers: Any  # the loss's own run-time floats
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import launch
-from .layout import Layout, View, power_of_two, varying
+from .layout import Buffer, Layout, View, power_of_two, varying
 
 
 class Tensors(NamedTuple):
@@ -21,9 +21,9 @@ class Tensors(NamedTuple):
 
 
 class Work(NamedTuple):
-    sums: torch.Tensor  # kept for backward
-    parts: torch.Tensor | None  # freed after forward
-    upstream: torch.Tensor | None
+    sums: Buffer  # kept for backward
+    parts: Buffer  # freed after forward
+    upstream: Buffer
 
 
 class Layer(NamedTuple):

@@ -182,7 +182,7 @@ def _choose_matrix(
 def _tile_shape(
     height: int, width: int, views: list[View], request: launch.Request
 ) -> tuple[int, int]:
-    tile = request.settings.tile * 4 // request.dtype.itemsize
+    tile = request.settings.tile // (4 if request.dtype == torch.float64 else 1)
     transposing = any(each.rows_adjacent() for each in views)
     least_rows = 32 if transposing else 8 if height > 2 else 1
     cols = min(power_of_two(width), max(tile // least_rows, 1))

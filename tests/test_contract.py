@@ -419,8 +419,8 @@ def test_memory_grows_neither_with_steps_nor_with_shapes(loss):
     def held_after(batches):
         for batch in batches:
             arguments = tree_map(
-                lambda x: (
-                    x.new_empty(batch, *x.shape[1:], requires_grad=x.requires_grad)
+                lambda x, n=batch: (
+                    x.new_empty(n, *x.shape[1:], requires_grad=x.requires_grad)
                     if x.ndim == 4
                     else x
                 ),

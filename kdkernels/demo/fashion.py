@@ -38,7 +38,7 @@ def network(widths: tuple[int, ...]) -> nn.Module:
         convolution = nn.Conv2d(inputs, outputs, 3, 2 if k in (1, 2) else 1, 1, bias=False)
         layers[f"layer{k + 1}"] = nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
     layers["head"] = nn.Sequential(nn.AvgPool2d(3, 2), nn.Flatten(), nn.Linear(9 * widths[-1], 10))
-    return nn.Sequential(layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return nn.Sequential(layers).to(memory_format=torch.channels_last)
 
 
 @torch.no_grad()

@@ -64,7 +64,7 @@ def _channels_second(features: Tensor, name: str, dim: int | None) -> Tensor:
             f"layer {name!r} has shape {tuple(features.shape)}: give the term channel_dim=-1 "
             "for tokens (N, L, C), or channel_dim=1 for (N, C, L)"
         )
-    return features if dim in (None, 1) else features.movedim(dim, 1)  # type: ignore[arg-type]
+    return features if dim in (None, 1) else features.movedim(dim, 1)
 
 
 def mask_for(batch: Batch, rows: Sequence[int]) -> Tensor | None:

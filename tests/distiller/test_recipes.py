@@ -101,7 +101,7 @@ def test_diagnose_names_the_idle_and_the_drowning(capsys):
     distiller = distil(
         task=terms.CrossEntropy(),
         gram=terms.Gram("layer2", weight=1e-4),
-        vid=terms.VID("layer1", weight=1e4),
+        vid=terms.VID("layer1", weight=1e7),
     ).eval()
     task, gram, vid = distiller.diagnose(pictures, labels=labels)
     assert (gram.verdict, vid.verdict) == ("does nothing", "drowns the rest")

@@ -1,0 +1,99 @@
+"""`python -m benchmarks.report FILE`: one table from a file of raw timings."""
+
+import argparse
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+
+
+class Comparison(NamedTuple):
+    """One case. Ratios are the alternative's median time over ours."""
+
+    level: str
+    case: str
+    batch: int
+    microseconds: float
+    eager: float | None
+    compiled: float | None
+    best: float | None  # of all the alternatives
+    graphs: float | None  # both under CUDA graphs
+    slowest_interface: float | None  # against eager
+    bandwidth: float | None  # the floor's bytes a second, as a share of a copy's
+    memory: float | None  # eager's peak over ours
+
+
+def read(path: Path) -> tuple[dict[str, Any], list[Comparison]]:
+    machine, *rows = map(json.loads, path.read_text().splitlines())
+    cases: dict[tuple[str, str, int], dict[str, Any]] = defaultdict(dict)
+    for row in rows:
+        cases[row["level"], row["case"], row["batch"]][row["contender"]] = row
+    return machine, [
+        _compare(key, each, machine["copy_bytes_per_second"]) for key, each in cases.items()
+    ]
+
+
+def _compare(key: tuple[str, str, int], rows: dict[str, Any], bandwidth: float) -> Comparison:
+    times = {name: statistics.median(row["microseconds"]) for name, row in rows.items()}
+    graphs = {name: times.pop(name) for name in list(times) if name.endswith("graph")}
+    ours = {name: times.pop(name) for name in list(times) if name.startswith("ours")}
+    first, time = next(iter(ours.items()))
+
+    def ratio(theirs: list[float], own: float | None = time) -> float | None:
+        return min(theirs) / own if theirs and own else None
+
+    eager = [times["eager"]] if "eager" in times else []
+    our_graph, floor = graphs.pop("ours functional graph", None), rows[first].get("floor_bytes")
+    return Comparison(
+        *key,
+        microseconds=time,
+        eager=ratio(eager),
+        compiled=ratio([each for name, each in times.items() if "compile" in name]),
+        best=ratio(list(times.values())),
+        graphs=ratio(list(graphs.values()), our_graph),
+        slowest_interface=ratio(eager, max(ours.values())),
+        bandwidth=floor and floor / (time * 1e-6) / bandwidth,
+        memory=ratio([rows["eager"]["peak_bytes"]] if eager else [], rows[first]["peak_bytes"]),
+    )
+
+
+def geometric_mean(comparisons: list[Comparison], field: str) -> float | None:
+    ratios = [ratio for each in comparisons if (ratio := getattr(each, field))]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def describe(machine: dict[str, Any]) -> str:
+    versions = f"torch {machine['torch']}, Triton {machine['triton']}, commit {machine['commit']}"
+    bandwidth = machine["copy_bytes_per_second"] / 1e9
+    return f"{machine['device']}; {versions}; a copy moves {bandwidth:.0f} GB/s."
+
+
+def table(path: Path) -> str:
+    machine, comparisons = read(path)
+    losses = [each for each in comparisons if each.level == "loss"]
+    means = [geometric_mean(losses, field) for field in Comparison._fields[4:9]]
+    rows = [*comparisons, ("loss", "geometric mean", None, None, *means)]
+    headers = (
+        *(
+            "level",
+            "case",
+            "batch",
+            "ours, µs",
+            "x eager",
+            "x compile",
+            "x best",
+            "x compile, graphs",
+        ),
+        *("slowest interface, x eager", "share of copy", "x less memory"),
+    )
+    formats = ("", "", "", ".0f", *[".2f"] * 5, ".0%", ".1f")
+    return f"{describe(machine)}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt=formats)}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    print(table(parser.parse_args().file))
