@@ -228,7 +228,12 @@ def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]
                 yield replace(case, dtype=torch.float32)
 
 
+@functools.cache
+def _loss_weight(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full(shape, 0.5, dtype=dtype, device=device)
+
+
 def step(loss: Loss, layers: Layers) -> tuple[Tensor, ...]:
-    """Forward and backward, under a loss weight other than 1."""
-    inputs = [x for layer in layers for x in layer if x.requires_grad]
-    return torch.autograd.grad(0.5 * loss(layers), inputs)
+    """Forward and backward, with an upstream gradient other than 1."""
+    value, inputs = loss(layers), [x for layer in layers for x in layer if x.requires_grad]
+    return torch.autograd.grad(value, inputs, _loss_weight(value.shape, value.dtype, value.device))

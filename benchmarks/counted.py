@@ -10,6 +10,7 @@ import math
 import sys
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from tqdm import tqdm
@@ -23,7 +24,11 @@ from .traffic import Traffic, count_traffic, without_launches
 
 def steady_traffic(loss: Loss, layers: Any) -> Traffic:
     """One step on the interpreter, once the loss weight has held for two."""
-    with kdkernels.backend("triton"):
+    # On a GPU no sign is checked, which here would read the variance once more.
+    with (
+        kdkernels.backend("triton"),
+        mock.patch("kdkernels.arguments.host_can_read", return_value=False),
+    ):
         for _ in range(2):
             # The guess does not depend on the batch or the positions, so a corner sets it.
             step(loss, [tuple(_corner(x) for x in layer) for layer in layers])

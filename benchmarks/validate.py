@@ -22,9 +22,9 @@ def main() -> int:
     speed, workers = out / "speed.jsonl", f"-n{min(os.cpu_count() or 1, 12)}"
     contract = ["tests/test_contract_on_gpu.py", "tests/test_contract.py"]
     chosen = (
-        "(on_gpu and not elements) or (upstream and kd)"
+        "(on_gpu and not elements and not compile) or (upstream and kd)"
         if tiny
-        else "(on_gpu and not elements) or upstream"
+        else "(on_gpu and not elements and not compile) or upstream"
     )
     sizes = ["--suite=tiny", "--no-compile"] if tiny else []
     stages = [

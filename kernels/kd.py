@@ -21,7 +21,7 @@ class Call(one_pass.OnePass):
         dim, ignore_index, *numbers = options
         plan = _plan(tensors, needs, mode, per_layer, (dim, ignore_index), dtype)
         student, _, _, labels, weight = tensors
-        super().__init__(plan, student, per_layer, dtype, numbers)
+        super().__init__(plan, student, needs, per_layer, dtype, numbers)
         total = labelled = None
         if mode == "mean" and weight is not None:
             total = weight.sum(dtype=dtype)

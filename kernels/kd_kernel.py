@@ -62,7 +62,7 @@ class Softmaxes(NamedTuple):
     student_sum: tl.tensor
     teacher_sum: tl.tensor
     plain_sum: tl.tensor  # the student's at temperature 1
-    shift: tl.tensor  # u = (student - teacher) / T - shift
+    log_ratio: tl.tensor  # of the two sums
     coolness: tl.tensor  # 1 / T
 
 
@@ -70,6 +70,11 @@ class Softmaxes(NamedTuple):
 def _remainder(u: tl.tensor) -> tl.tensor:
     """exp(u) - 1 - u, for small u."""
     return u * u * maths.polynomial(u, _SERIES, 14 if u.dtype == tl.float64 else 6)
+
+
+@triton.jit
+def _expm1(u: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(u) < _NEAR, u + _remainder(u), maths.exp(u) - 1)
 
 
 @triton.jit
@@ -113,27 +118,29 @@ def _first_pass(
     ):
         cols = tl.cast(block, plan.INDEX) * plan.COLS + tl.arange(0, plan.COLS)
         student, teacher = _logits(rows, cols, live, plan, t, coolness.dtype)
-        s_old, t_old = s_max, t_max
+        s_old, t_old, old_lead = s_max, t_max, s_top - t_top
         s_max, s_top = _raise_max(s_max, student)
         t_max, t_top = _raise_max(t_max, teacher)
         s_fade, t_fade = maths.exp(s_old - s_top, coolness), maths.exp(t_old - t_top, coolness)
         q = maths.exp(teacher - t_top, coolness)
+        if plan.REFINE:
+            # The same value as s_sum - t_sum, which keeps its digits while it is small.
+            moved = _expm1((old_lead - (s_top - t_top)) * coolness)
+            drift = tl.where(t_sum == 0, 0.0, (drift + (drift + t_sum) * moved) * t_fade)
+            growth = _expm1((student - teacher - (s_top - t_top)) * coolness)
+            drift += _row_sum(tl.where(q == 0, 0.0, q * growth))
         s_sum = s_sum * s_fade + _row_sum(maths.exp(student - s_top, coolness))
         t_sum = t_sum * t_fade + _row_sum(q)
         if t.labels is not None:
             plain_sum = plain_sum * maths.exp(s_old - s_top) + _row_sum(maths.exp(student - s_top))
-        if plan.REFINE:
-            gap = (student - teacher) * coolness
-            growth = tl.where(tl.abs(gap) < _NEAR, gap + _remainder(gap), maths.exp(gap) - 1)
-            drift = drift * t_fade + _row_sum(tl.where(q == 0, 0.0, q * growth))
     empty = (s_sum == 0) & (t_sum == 0)
     s_sum, t_sum = tl.where(empty, 1.0, s_sum), tl.where(empty, 1.0, t_sum)
-    shift = (s_top - t_top) * coolness + tl.log(s_sum / t_sum)
+    log_ratio = tl.log(s_sum / t_sum)
     if plan.REFINE:
-        # The same value as log E_q[exp(gap)], which keeps its digits while it is small.
         refined = maths.log1p(drift / t_sum)
-        shift = tl.where((tl.abs(shift) < 0.25) & (tl.abs(refined - shift) < 2e-6), refined, shift)
-    return Softmaxes(s_top, t_top, s_sum, t_sum, plain_sum, shift, coolness), student, teacher
+        agree = (tl.abs(log_ratio) < 0.25) & (tl.abs(refined - log_ratio) < 2e-6)
+        log_ratio = tl.where(agree, refined, log_ratio)
+    return Softmaxes(s_top, t_top, s_sum, t_sum, plain_sum, log_ratio, coolness), student, teacher
 
 
 @triton.jit
@@ -143,7 +150,8 @@ def _compare(
     """Return each class's share of the divergence, r - q, q and q u."""
     r = maths.exp(student - norms.student_max, norms.coolness) * (1 / norms.student_sum)
     q = maths.exp(teacher - norms.teacher_max, norms.coolness) * (1 / norms.teacher_sum)
-    u = tl.fma(student - teacher, norms.coolness, -norms.shift)
+    gap = student - teacher - (norms.student_max - norms.teacher_max)
+    u = tl.fma(gap, norms.coolness, -norms.log_ratio)
     near = tl.abs(u) < _NEAR
     linear = tl.where(q == 0, 0.0, q * u)
     curved = q * _remainder(u)

@@ -67,23 +67,28 @@ class OnePass:
         self,
         plan: Schedule,
         beside: torch.Tensor,
+        needs: Sequence[bool],
         per_layer: bool,
         dtype: torch.dtype,
         numbers: Sequence[float],
     ) -> None:
-        self.plan, self.per_layer = plan, per_layer
+        self.plan, self.guessing, self.per_layer = plan, any(needs), per_layer
         self.sums = beside.new_empty(plan.sums, dtype=dtype)
-        self.table = guess_table(beside.device, dtype)
+        self.table = self.sums  # unused until a method sets it
         self.numbers = tuple([exact(value) for value in numbers])
         self.layers: list[Any] = []
 
     def loss(self) -> torch.Tensor:
+        if self.guessing:
+            self.table = guess_table(self.sums.device, self.sums.dtype)
         self._launch(GUESSING.value, self.sums)
         if self.layers[0].unreduced is not None:
             return self.layers[0].unreduced
         return launch.finish(self.plan.totals, self.sums, self.per_layer)
 
     def prepare(self, upstream: torch.Tensor) -> None:
+        # torch.compile comes this way, and its CUDA graphs let no allocation outlive the call.
+        self.table = self.sums.new_empty((SLOTS, 2))
         self._launch(TOLD.value, upstream)
 
     def correct(self, upstream: torch.Tensor) -> None:

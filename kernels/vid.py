@@ -46,7 +46,7 @@ class Call(one_pass.OnePass):
     ) -> None:
         raw, floor, shift = options
         plan = _plan(tensors, needs, mode, per_layer, (bool(raw),), dtype)
-        super().__init__(plan, tensors[0], per_layer, dtype, (floor, shift))
+        super().__init__(plan, tensors[0], needs, per_layer, dtype, (floor, shift))
         self.inputs, self.grads = tensors, []
         totals: dict[int, torch.Tensor] = {}
         for layer, outputs in enumerate(plan.outputs):

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 import kdkernels
 from benchmarks.traffic import count_traffic, without_launches
 from kdkernels import accuracy, autograd
+from kdkernels.kernels import one_pass
 from tests.contract import LOSSES, gradients, inputs, tensors
 from tests.support import (
     DEVICE,
@@ -231,6 +232,8 @@ def test_compiles_to_one_graph(loss, name, dynamic):
                 value = compiled(*arguments)
             assert_near(value, 3 * loss.reference(*wide(arguments)))
             assert_near(gradients(value, arguments), true_gradients(loss, arguments, 3))
+    # Under mode="reduce-overhead", nothing that a compiled call allocates may outlive it.
+    assert one_pass.guess_table.cache_info().currsize == 0
 
 
 @fused_losses

@@ -26,6 +26,16 @@ def test_graph_capture_with_a_changing_upstream_gradient(loss):
         assert_same_bits(captured, gradients(loss(*arguments), arguments, upstream))
 
 
+def test_torch_compile_with_its_own_cuda_graphs(loss):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *a: 3 * loss(*a), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        arguments = loss.make()
+        assert_near(
+            gradients(compiled(*arguments), arguments), gradients(loss(*arguments), arguments, 3)
+        )
+
+
 def test_two_streams_with_different_weights(loss):
     calls = [(torch.cuda.Stream(), loss.make(), torch.tensor(w, device="cuda")) for w in (2.0, 3.0)]
     want = [gradients(loss(*arguments), arguments, w) for _, arguments, w in calls]

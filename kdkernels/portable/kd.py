@@ -1,5 +1,6 @@
 """Logit distillation on the CPU: the bare formula, and float64 where that is not enough."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,43 +12,50 @@ from ..reference import kd
 from ..reference.common import reduce, widen
 from .layouts import kept
 
-# Below this divergence float32 keeps fewer than five digits of it.
-_NEAR = 2e-3
-
 
 class _Divergence(torch.autograd.Function):
-    """Of each row. The sum of r - q is 0, but takes out the rounding of both softmaxes."""
+    """`scale` times the divergence: of each row, or of all together."""
 
     @staticmethod
-    def forward(ctx: Any, student: Tensor, teacher: Tensor, temperature: float, dim: int) -> Tensor:
+    def forward(
+        ctx: Any, student: Tensor, teacher: Tensor, setup: tuple[float, int, float, bool]
+    ) -> Tensor:
+        temperature, dim, scale, by_row = ctx.setup = setup
         r, q = (student / temperature).softmax(dim), (teacher / temperature).softmax(dim)
         excess = r - q
-        log_ratio = torch.div(q, r, out=r).log_().nan_to_num_(0, torch.inf, 0)
-        ctx.save_for_backward(student, teacher, excess)
-        ctx.temperature, ctx.dim = temperature, dim
-        return torch.addcmul(excess, q, log_ratio, out=r).sum(dim)
+        terms = torch.div(q, r, out=r).log_().nan_to_num_(0, math.inf, 0).mul_(q)
+        # The sum of r - q should be 0. What it is instead measures the softmaxes' rounding.
+        drift = excess.sum(dim, keepdim=True)
+        rows = terms.sum(dim, keepdim=True).add_(drift)
+        by_teacher = terms.addcmul_(q, rows - drift, value=-1) if ctx.needs_input_grad[1] else None
+        ctx.save_for_backward(student, teacher, excess.addcmul_(q, drift, value=-1), by_teacher)
+        return rows.squeeze(dim).clamp(min=0) * scale if by_row else rows.sum().mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        student, teacher, excess = ctx.saved_tensors
+        student, teacher, by_student, by_teacher = ctx.saved_tensors
+        temperature, dim, scale, by_row = ctx.setup
         if torch.is_grad_enabled():
-            r, q = ((each / ctx.temperature).softmax(ctx.dim) for each in (student, teacher))
-            excess = r - q
-        return excess * (upstream / ctx.temperature).unsqueeze(ctx.dim), None, None, None
+            _, pull_back = torch.func.vjp(
+                lambda s, t: kd.divergence(s, t, temperature, dim), student, teacher
+            )[:2]
+            return *pull_back((upstream * scale).expand(student.select(dim, 0).shape)), None
+        factor = (upstream.unsqueeze(dim) if by_row else upstream) * (scale / temperature)
+        return by_student * factor, None if by_teacher is None else by_teacher * factor, None
 
 
 def formula(student: Tensor, teacher: Tensor, *rest: Any) -> Tensor:
-    if not student.is_contiguous():
+    if not (student.is_contiguous() and teacher.is_contiguous()):
         student, teacher = kept(student), kept(teacher)
-    if not host_can_read(student):
+    if not (host_can_read(student) and student.numel()):
         return kd.formula(student, teacher, *rest)
     student, teacher = widen(student, teacher)
-    loss = (
-        _quickly(student, teacher, *rest) if student.numel() and not teacher.requires_grad else None
-    )
-    if loss is None:
-        return kd.formula(student.double(), teacher.double(), *rest).to(student.dtype)
-    return loss
+    loss = _quickly(student, teacher, *rest)
+    if loss is not None:
+        return loss
+    wide = student.double(), teacher.double()
+    loss = _quickly(*wide, *rest)
+    return (kd.formula(*wide, *rest) if loss is None else loss).to(student.dtype)
 
 
 def _quickly(
@@ -68,14 +76,20 @@ def _quickly(
         if held_temperature.requires_grad:
             return None
         temperature = held_temperature.item()
-    rows = _Divergence.apply(student, teacher, temperature, dim)
-    if reduction == "none":
-        rows = rows - rows.detach().clamp(max=0)
-    soft = reduce(rows, weight, reduction)
-    typical = soft if reduction == "mean" else reduce(rows.detach(), weight, "mean")
-    if not _NEAR < typical.item() < torch.inf:
+    scale, rows = kd_weight * temperature**2, student.numel() // student.shape[dim]
+    if weight is None and reduction == "mean":
+        loss = _Divergence.apply(student, teacher, (temperature, dim, scale / rows, False))
+        typical = loss.item()
+    else:
+        losses, rows = _Divergence.apply(student, teacher, (temperature, dim, scale, True)), 1
+        loss, typical = (
+            reduce(losses, weight, reduction),
+            reduce(losses.detach(), weight, "mean").item(),
+        )
+    # Each row is off by about one rounding, and a mean of many by less. Five digits must stay.
+    least = torch.finfo(student.dtype).eps * 1e5 / min(math.sqrt(rows), 10)
+    if not least * scale <= typical < math.inf:
         return None
-    loss = soft * (kd_weight * temperature**2)
     if labels is None:
         return loss
     logits = student.movedim(dim, -1).reshape(-1, student.shape[dim]) if dim != 1 else student
@@ -85,4 +99,4 @@ def _quickly(
     hard = reduce(
         hard.view(labels.shape), counted if weight is None else counted * weight, reduction
     )
-    return loss.add(hard, alpha=ce_weight) if hard.detach().isfinite().all() else None
+    return loss.add(hard, alpha=ce_weight) if math.isfinite(hard.detach().sum()) else None

@@ -1,12 +1,14 @@
 """The Gaussian NLL, with a shared variance applied after the squared errors are summed."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import host_can_read
 from ..reference import vid
-from ..reference.common import widen
+from ..reference.common import reduce, widen
 
 
 def formula(
@@ -19,13 +21,14 @@ def formula(
     floor: float,
     constant: float,
 ) -> Tensor:
-    count = target.numel()
-    if weight is not None or not count or reduction == "none":
-        return vid.formula(mean, stored, target, weight, reduction, raw, floor, constant)
+    count, readable = target.numel(), host_can_read(target)
+    arguments = mean, stored, target, weight, reduction, raw, floor, constant
+    if not count or (weight is not None and not readable):
+        return vid.formula(*arguments)
     if stored is None:
         mean, stored = mean.chunk(2, 1)
     mean, stored, target = widen(mean, stored, target)
-    unclamped = not raw and host_can_read(stored) and stored.detach().amin().item() >= floor
+    unclamped = not raw and readable and stored.detach().amin().item() >= floor
     var = stored if unclamped else vid.variance(stored, raw, floor)
     # mse_loss takes fewer passes, but its gradient is always contiguous.
     squares = (
@@ -33,10 +36,12 @@ def formula(
         if mean.is_contiguous()
         else (mean - target).square()
     )
-    repeats = count // var.numel()
-    if repeats > 1:
-        squares = squares.sum_to_size(var.shape)
-    total = torch.add(squares / var, var.log(), alpha=repeats).sum()
-    if constant:
-        total = total + constant * count
-    return total * (0.5 / count if reduction == "mean" else 0.5)
+    summed = weight is None and reduction != "none"
+    repeats = count // var.numel() if summed else 1
+    ratios = (squares.sum_to_size(var.shape) if repeats > 1 else squares) / var
+    losses = torch.add(ratios, var.log() + constant if constant else var.log(), alpha=repeats)
+    if summed:
+        return losses.sum() * (0.5 / count if reduction == "mean" else 0.5)
+    loss = 0.5 * reduce(losses, weight, reduction)
+    # Only if something is not finite does weight 0 need the reference's guards.
+    return loss if weight is None or math.isfinite(loss.detach().sum()) else vid.formula(*arguments)

@@ -72,5 +72,5 @@ def reduce(losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
         return losses.sum() if reduction == "sum" else losses
     if weight is None:
         return mean(losses)
-    total = weight.expand_as(losses).sum()
+    total = weight.sum() * (losses.numel() // max(weight.numel(), 1))
     return losses.sum() / total.masked_fill(total == 0, torch.inf)

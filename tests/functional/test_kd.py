@@ -113,6 +113,14 @@ def test_nearly_equal_logits(dtype, noise, classes, backend):
         assert (kd_loss(student, teacher, reduction="none") >= 0).all()
 
 
+@pytest.mark.parametrize("lead", [6, 8, 10, 12])
+@pytest.mark.parametrize("noise", [0.1, 0.3, 1])
+def test_one_confident_row(lead, noise, backend):
+    """As a real classifier's: the rounding of the top class dwarfs every other class."""
+    teacher = signed(1, 1000).index_fill(1, torch.tensor([3], device=DEVICE), lead)
+    assert_accurate("kd_loss", learned(teacher + noise * signed(1, 1000)), learned(teacher), 1)
+
+
 def test_masked_rows_may_hold_nan_and_any_label(backend):
     student, teacher = signed(4, 8, 4), signed(4, 8, 4)
     mask, labels = signed(4, 4) > 0, torch.randint(8, (4, 4), device=DEVICE)

@@ -45,7 +45,7 @@ def test_vid_in_steady_training(per_channel, most, layout):
     layers = vid_layers(per_channel, layout)
     traffic = steady_traffic(LOSS["vid-element"], layers)
     assert math.floor(most) <= maps(traffic.bytes, layers) <= most
-    assert traffic.launches == 3 + 3  # the loss weight's product and its gradient take three
+    assert traffic.launches == 3
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
