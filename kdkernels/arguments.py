@@ -117,7 +117,7 @@ def kd(
     rows = shape[:dim] + shape[dim + 1 :]
     if labels is not None:
         labels = _labels(labels, student, rows, shape[dim], ignore_index)
-    if weight is not None and weight.ndim == len(shape) and weight.shape[dim] == 1:
+    if isinstance(weight, Tensor) and weight.ndim == len(shape) and weight.shape[dim] == 1:
         weight = weight.squeeze(dim)
     held, number = _temperature(temperature, student)
     layer = _with_weight((student, teacher, held, labels), weight, rows)
@@ -215,7 +215,7 @@ def _zip(shared: dict[str, Any] | None = None, **features: Any) -> list[Layer]:
     return layers
 
 
-_LISTS = list, tuple
+_LISTS = list, tuple, torch.nn.ParameterList
 _FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 
 
@@ -283,6 +283,8 @@ def _variance(var: Any, mean: Tensor, name: str) -> Tensor:
 
 def _with_weight(layer: Layer, weight: Tensor | None, shape: Sequence[int]) -> Layer:
     if weight is not None:
+        if not isinstance(weight, Tensor):
+            raise TypeError("weight must be a tensor; to scale the whole loss, multiply it")
         if not _broadcasts(weight.shape, shape):
             raise ValueError(
                 f"weight has shape {tuple(weight.shape)} and must broadcast to {tuple(shape)}; "
@@ -320,6 +322,8 @@ def _temperature(temperature: float | Tensor, logits: Tensor) -> tuple[Tensor | 
 def _labels(
     labels: Tensor, logits: Tensor, rows: Sequence[int], classes: int, ignored: int
 ) -> Tensor:
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"labels must be a tensor, not {type(labels).__name__}")
     if labels.is_floating_point() or labels.shape != rows:
         raise ValueError(
             f"labels are {labels.dtype} of shape {tuple(labels.shape)}; logits of shape "

@@ -62,6 +62,9 @@ class Taps:
                 raise ValueError(f"the {role} has no layer {path!r}; the nearest are {nearest[:5]}")
             by_module.setdefault(known[path], []).append(name)
         self.model, self.role, self.modules = model, role, list(by_module.items())
+        # Given padding, these pass nested tensors between their layers in eval mode.
+        encoders = [each for each in model.modules() if isinstance(each, nn.TransformerEncoder)]
+        self.nesting = [each for each in encoders if each.use_nested_tensor]
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         """Return the model's output and the tapped tensors. The hooks last only this long."""
@@ -69,9 +72,13 @@ class Taps:
         own_hooks = [module._forward_hooks for module, _ in self.modules]
         for (module, _), tap in zip(self.modules, taps, strict=True):
             module._forward_hooks = OrderedDict({**module._forward_hooks, _HOOK: tap})
+        for encoder in self.nesting:
+            encoder.use_nested_tensor = False
         try:
             output = self.model(*args, **kwargs)
         finally:
+            for encoder in self.nesting:
+                encoder.use_nested_tensor = True
             for (module, _), hooks in zip(self.modules, own_hooks, strict=True):
                 module._forward_hooks = hooks
         features = {}
@@ -85,7 +92,8 @@ class Taps:
         if not tap.outputs:
             raise RuntimeError(
                 f"{layer} never ran. Tap a module that the model calls: a container such as "
-                "ModuleList is never called, and layer drop skips layers."
+                "ModuleList is never called, and layer drop skips layers. If the model is "
+                "compiled, compile the Distiller instead."
             )
         if len(tap.outputs) > 1:
             raise RuntimeError(

@@ -59,6 +59,20 @@ def test_what_is_no_tensor():
         functional.kd_loss({"logits": x(2, 3)}, x(2, 3))
 
 
+@pytest.mark.parametrize("name", ["weight", "labels"])
+def test_a_weight_or_labels_that_are_no_tensor(name):
+    with pytest.raises(TypeError, match=f"{name} must be a tensor"):
+        functional.kd_loss(x(2, 3), x(2, 3), **{name: 1})
+
+
+def test_variances_in_a_parameter_list():
+    variances = torch.nn.ParameterList([x(3), x(2)])
+    layers = [x(2, 3), x(2, 2)]
+    assert functional.vid_loss(layers, variances, layers) == functional.vid_loss(
+        layers, list(variances), layers
+    )
+
+
 def test_integers_count_as_their_values():
     teacher = torch.arange(6).view(1, 2, 3)
     assert functional.gram_loss(x(1, 2, 3), teacher) == functional.gram_loss(

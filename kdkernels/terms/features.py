@@ -1,6 +1,7 @@
 """Terms on tapped layers, with the adapters and resizing that their losses need."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -83,8 +84,8 @@ class GaussianNLL(FeatureTerm):
 class AttentionTransfer(FeatureTerm):
     same_positions = True
 
-    def __init__(self, layers: Layers, p: float = 2, **options: object) -> None:
-        super().__init__(layers, **options)  # type: ignore[arg-type]
+    def __init__(self, layers: Layers, p: float = 2, **options: Any) -> None:
+        super().__init__(layers, **options)
         self.p = p
 
     def forward(self, batch: Batch) -> Tensor:

@@ -164,6 +164,16 @@ def test_a_layer_that_cannot_be_tapped(name, error, message):
     assert not any(module._forward_hooks for module in student.modules())
 
 
+def test_torchs_own_transformer_with_padding():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True, device=DEVICE)
+    teacher, student = (torch.nn.TransformerEncoder(layer, 2) for _ in range(2))
+    tokens, padding = signed(2, 5, 8), torch.arange(10, device=DEVICE).view(2, 5) > 7
+    these = {"hint": terms.GaussianNLL("layers.0", channel_dim=-1)}
+    distiller = Distiller(teacher, student, example_inputs=tokens, terms=these).eval()
+    assert distiller(tokens, src_key_padding_mask=padding, mask=~padding).loss < 1e-10
+    assert teacher.use_nested_tensor
+
+
 def test_a_reentrant_checkpoint_is_an_error():
     distiller = distil({"t": terms.Gram("layer2")})
     distiller.student.reentrant = True
