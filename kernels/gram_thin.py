@@ -99,13 +99,15 @@ def _multiply(
         ss = g.dot(tl.trans(s_left), s_right, ss, thin.gram)
         dd = g.dot(tl.trans(d_left), d_right, dd, thin.gram)
         ds = g.dot(tl.trans(d_left), s_right, ds, thin.gram)
-        sd = g.dot(tl.trans(s_left), d_right, sd, thin.gram)
+        if not thin.ONE_TILE:
+            sd = g.dot(tl.trans(s_left), d_right, sd, thin.gram)
         if thin.KEEP_ROUNDING and not thin.MEASURING:
             dd = g.dot(tl.trans(rest_left), d_right, dd, thin.gram)
             dd = g.dot(tl.trans(d_left), rest_right, dd, thin.gram)
             ds = g.dot(tl.trans(rest_left), s_right, ds, thin.gram)
-            sd = g.dot(tl.trans(s_left), rest_right, sd, thin.gram)
-    return ss, dd, ds, sd
+            if not thin.ONE_TILE:
+                sd = g.dot(tl.trans(s_left), rest_right, sd, thin.gram)
+    return ss, dd, ds, tl.trans(ds) if thin.ONE_TILE else sd
 
 
 @triton.jit

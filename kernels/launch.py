@@ -197,10 +197,10 @@ def _sum_all(pointer: tl.tensor, rows: tl.tensor, width: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _mean_root(pointer: tl.tensor, rows: tl.tensor, width: tl.tensor) -> tl.tensor:
-    roots = tl.zeros((256,), pointer.dtype.element_ty)
-    for top in range(0, rows, 256):
-        row = (top + tl.arange(0, 256))[:, None].to(tl.int64)
-        squares = tl.zeros((256, 8), pointer.dtype.element_ty)
+    roots = tl.zeros((128,), pointer.dtype.element_ty)
+    for top in range(0, rows, 128):
+        row = (top + tl.arange(0, 128))[:, None].to(tl.int64)
+        squares = tl.zeros((128, 8), pointer.dtype.element_ty)
         for left in range(0, width, 8):
             col = left + tl.arange(0, 8)[None, :]
             inside = (row < rows) & (col < width)
