@@ -81,15 +81,17 @@ def _thin_tasks(
     shares = 1 if alone else exact_shares
     coarse = plan.WEIGHTS is element_type(torch.bfloat16)
     plan, total = _with_results(layer, plan, samples, tiles, shares, 2 + coarse, scale)
+    short = plan._replace(STEP=constant(min(plan.STEP.value, 32)))  # takes fewer registers
+    keep_rounding = coarse and samples < settings.few_samples
     thin = gram_thin.Plan(
-        plan,
+        short if keep_rounding and tiles > 1 else plan,
         estimates=layer.sums.take(3 * samples * tiles),
         exact=layer.sums.take(samples),
         exact_shares=varying(exact_shares),
         cancellation=_cancellation(layer, plan),
         underflow=rows * 2.0**-28 * (plan.student.DTYPE is element_type(torch.float16)),
         MEASURING=constant(False),
-        KEEP_ROUNDING=constant(coarse and samples < settings.few_samples),
+        KEEP_ROUNDING=constant(keep_rounding),
         ONE_TILE=constant(tiles == 1),
         ALONE=constant(alone),
     )
@@ -101,7 +103,6 @@ def _thin_tasks(
         forward.append(task(layer, body, samples * tiles, its_plan))
     if not alone:
         forward.append(task(layer, gram_thin.settle, samples * shares, thin))
-    short = plan._replace(STEP=constant(min(plan.STEP.value, 32)))
     exactly = thin._replace(gram=short._replace(OUT_ROWS=plan.TILE))
     backward = [
         task(layer, gram_thin.gradient, output_tiles(student, plan), thin._replace(gram=short)),

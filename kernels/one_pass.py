@@ -113,7 +113,8 @@ def begin(program: tl.tensor, guess: Guess, work: Work) -> tuple[tl.tensor, tl.t
         entry = work.table + 2 * tiles.count(guess.slot)
         record = work.sums + guess.records + program
         guessing = tiles.count(work.phase) == GUESSING
-        upstream = tl.load(entry if guessing else work.upstream + tiles.count(guess.upstream))
+        told = tl.load(work.upstream + tiles.count(guess.upstream), mask=~guessing)
+        upstream = tl.where(guessing, tl.load(entry), told)
         if is_backward(work):
             used = tl.load(record)
             # The reciprocals tell 0 from -0.

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -431,6 +432,7 @@ def test_memory_grows_neither_with_steps_nor_with_shapes(loss):
             )
             gradients(loss(*arguments), arguments)
         gc.collect()
+        sys._clear_type_cache()  # Python's own, bounded, keeps the names that torch looks up
         return tracemalloc.get_traced_memory()[0]
 
     template = loss.make()
