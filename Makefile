@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# With these, glibc keeps freed memory. Otherwise page faults decide many CPU times.
+bench: export MALLOC_MMAP_MAX_ = 0
+bench: export MALLOC_TRIM_THRESHOLD_ = 17179869184
 bench: $(VENV)/.dev
 	$(BIN)/pytest -q benchmarks --benchmark-quiet $(ARGS)
 	$(BIN)/python -m benchmarks.report runs/speed.jsonl

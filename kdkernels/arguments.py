@@ -254,7 +254,7 @@ def _same_positions(student: Features, teacher: Features) -> list[Layer]:
 def _broadcasts(shape: torch.Size, onto: Sequence[int]) -> bool:
     if len(shape) > len(onto):
         return False
-    for own, other in zip(shape, onto[len(onto) - len(shape) :], strict=True):
+    for own, other in zip(reversed(shape), reversed(onto), strict=False):
         if own != 1 and own != other:
             return False
     return True
@@ -271,9 +271,9 @@ def _check_floor(floor: float, name: str) -> None:
 
 
 def _variance(var: Any, mean: Tensor, name: str) -> Tensor:
-    if isinstance(var, int | float):
-        return _scalar(var, mean)
     if not isinstance(var, Tensor):
+        if isinstance(var, int | float):
+            return _scalar(var, mean)
         raise TypeError(f"{name} must be a tensor or a number, not {type(var).__name__}")
     if var.shape != mean.shape and not _broadcasts(var.shape, mean.shape):
         advice = "it must broadcast to that: per element, per channel as (C, 1, 1), or a scalar"

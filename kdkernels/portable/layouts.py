@@ -10,18 +10,14 @@ from ..backends import transformed
 
 def all_usual(layer: tuple[Any, ...]) -> bool:
     """Whether all are contiguous, or all channels_last. The formulas keep those by themselves."""
-    if torch.compiler.is_compiling() or transformed():
-        return True  # layouts are theirs to choose
-    first = layer[0]
-    usual = (
-        torch.contiguous_format if first.ndim != 4 or first.is_contiguous() else torch.channels_last
-    )
-    return all(
-        [
-            x is None
-            or x.is_contiguous(memory_format=usual if x.ndim == 4 else torch.contiguous_format)
-            for x in layer
-        ]
+    if torch.compiler.is_compiling():
+        return True  # layouts are the compiler's to choose
+    strided = [x for x in layer if x is not None and not x.is_contiguous()]
+    if not strided or transformed():
+        return True
+    maps = [x for x in layer if x is not None and x.ndim == 4]
+    return all([x.ndim == 4 for x in strided]) and all(
+        [x.is_contiguous(memory_format=torch.channels_last) for x in maps]
     )
 
 
