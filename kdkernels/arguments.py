@@ -1,7 +1,7 @@
 """Checks each loss's arguments and puts them in the one form that every backend takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -225,7 +225,7 @@ def _floating(tensor: Tensor, name: str) -> Tensor:
     return tensor if tensor.dtype in _FLOATS else tensor.float()
 
 
-def _shapes(layers: Sequence[Any]) -> list[tuple[int, ...]]:
+def _shapes(layers: Iterable[Any]) -> list[tuple[int, ...]]:
     return [tuple(getattr(layer, "shape", ())) for layer in layers]
 
 
