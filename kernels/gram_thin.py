@@ -64,7 +64,7 @@ def _snapped(scales: tl.tuple, plan: g.Plan) -> tl.tensor:
     It is then left out of D, and `compare` applies it to the products.
     """
     ratio = _ratio(scales)
-    if tl.bfloat16 == plan.student.DTYPE or tl.float16 == plan.student.DTYPE:
+    if plan.student.DTYPE == tl.bfloat16 or plan.student.DTYPE == tl.float16:
         ratio = tl.where(tl.abs(ratio - 1) < 2.0**-6, 1.0, ratio)
     return ratio
 
@@ -146,7 +146,7 @@ def measure(program: tl.tensor, thin: Plan, t: Tensors, work: Work) -> None:
 
 @triton.jit
 def _weights(sample: tl.tensor, which: tl.tensor, plan: g.Plan, work: Work) -> tl.tensor:
-    return g.weights(sample * (3 if tl.bfloat16 == plan.WEIGHTS else 2) + which, plan, work)
+    return g.weights(sample * (3 if plan.WEIGHTS == tl.bfloat16 else 2) + which, plan, work)
 
 
 @triton.jit
@@ -174,7 +174,7 @@ def compare(program: tl.tensor, thin: Plan, t: Tensors, work: Work) -> None:
             _weights(sample, 0, thin.gram, work), i, j, on_difference, on_difference, thin.gram
         )
         g.store_square(_weights(sample, 1, thin.gram, work), i, j, on_teacher, mirror, thin.gram)
-        if tl.bfloat16 == thin.gram.WEIGHTS:
+        if thin.gram.WEIGHTS == tl.bfloat16:
             # Features with a large mean cancel against this matrix, so keep what rounding drops.
             on_teacher -= on_teacher.to(tl.bfloat16)
             mirror -= mirror.to(tl.bfloat16)
@@ -242,7 +242,7 @@ def _apply_weights(
     for step in range(tl.cdiv(plan.side, plan.STEP)):
         inner = g.span(step, plan.STEP, plan)
         _, teacher, difference, _ = _columns(sample, rows, inner, ratio, plan, t, work)
-        for which in tl.static_range(3 if tl.bfloat16 == plan.WEIGHTS else 2):
+        for which in tl.static_range(3 if plan.WEIGHTS == tl.bfloat16 else 2):
             weights = g.load_square(_weights(sample, which, plan, work), inner, cols, plan)
             left = difference if which == 0 else teacher
             product = g.dot(left, g.narrow(weights, lift, plan), product, plan)

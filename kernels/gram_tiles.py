@@ -198,7 +198,7 @@ def whole(tile: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
 @triton.jit
 def peak(tile: tl.tensor, plan: Plan) -> tl.tensor:
     """The largest entry, which only float16 needs."""
-    if tl.float16 == plan.student.DTYPE:
+    if plan.student.DTYPE == tl.float16:
         return tl.max(tl.abs(tile))
     else:
         return tl.zeros((), tile.dtype)
@@ -257,7 +257,7 @@ def store_result(
 ) -> None:
     loss = squares * tiles.number(plan.loss_scale, squares.dtype)
     tl.store(_result(0, sample, plan, work) + share, loss)
-    if tl.float16 == plan.student.DTYPE:
+    if plan.student.DTYPE == tl.float16:
         tl.store(_result(1, sample, plan, work) + share, largest)
 
 
@@ -278,7 +278,7 @@ def output_tile(program: tl.tensor, plan: Plan) -> tuple[tl.tensor, tl.tensor, t
 @triton.jit
 def lift(sample: tl.tensor, plan: Plan, work: Work) -> tl.tensor:
     """The factor that brings the weights into float16's range."""
-    if tl.float16 == plan.student.DTYPE:
+    if plan.student.DTYPE == tl.float16:
         largest = tiles.total(_result(1, sample, plan, work), tiles.count(plan.shares))
         return 16384.0 / tl.maximum(largest, 1e-30)
     else:
@@ -287,7 +287,7 @@ def lift(sample: tl.tensor, plan: Plan, work: Work) -> tl.tensor:
 
 @triton.jit
 def narrow(tile: tl.tensor, factor: tl.tensor, plan: Plan) -> tl.tensor:
-    if tl.float16 == plan.student.DTYPE:
+    if plan.student.DTYPE == tl.float16:
         tile *= factor
     return tile.to(plan.student.DTYPE)
 
@@ -308,7 +308,7 @@ def store_gradient(
     if plan.norms is not None:
         squares = tiles.total(_result(0, sample, plan, work), tiles.count(plan.shares))
         factor = tl.where(squares == 0, 0.0, factor / tl.sqrt(squares))
-    if tl.float16 == plan.student.DTYPE:
+    if plan.student.DTYPE == tl.float16:
         product *= 1 / lifted
     product *= factor * tl.load(work.upstream + tiles.count(plan.upstream))
     pointer = sample_of(t.product, plan.product, sample)

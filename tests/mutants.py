@@ -103,6 +103,12 @@ MUTANTS = [
 ]
 
 
+def pytest_status(folder, *tests):
+    chosen = "not any_shape and not torch and not grows"
+    command = [sys.executable, "-m", "pytest", "-x", "-q", *tests, "-k", chosen]
+    return subprocess.run(command, cwd=folder, capture_output=True).returncode
+
+
 def is_caught(file, right, wrong, tests):
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "copy")
@@ -110,20 +116,11 @@ def is_caught(file, right, wrong, tests):
         source = (copy / file).read_text()
         assert source.count(right) == 1, f"{file} no longer has {right!r} exactly once"
         (copy / file).write_text(source.replace(right, wrong))
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-x",
-            "-q",
-            tests,
-            "-k",
-            "not any_shape and not torch",
-        ]
-        return subprocess.run(command, cwd=copy, capture_output=True).returncode == 1
+        return pytest_status(copy, tests) == 1
 
 
 if __name__ == "__main__":
+    assert pytest_status(ROOT, CONTRACT, VID, KD, GRAM) == 0, "the tests fail with no bug planted"
     caught = 0
     for name, *mutant in MUTANTS:
         caught += (found := is_caught(*mutant))
