@@ -431,6 +431,7 @@ def test_memory_grows_neither_with_steps_nor_with_shapes(loss):
                 template,
             )
             gradients(loss(*arguments), arguments)
+        stub.grids.clear()
         gc.collect()
         sys._clear_type_cache()  # Python's own, bounded, keeps the names that torch looks up
         return tracemalloc.get_traced_memory()[0]
@@ -438,12 +439,12 @@ def test_memory_grows_neither_with_steps_nor_with_shapes(loss):
     template = loss.make()
     if loss.name == "gaussian_nll_loss":
         template = on_meta(template)  # an empty variance may be negative
-    with without_launches():
+    with without_launches() as stub:
         tracemalloc.start()
         try:
-            filled = held_after(range(300, 440))
+            filled = held_after(range(300, 700))  # the bounded cache of plans is full
             assert held_after([300] * 1000) - filled < 50_000
-            assert held_after(range(440, 640)) - filled < 50_000
+            assert held_after(range(700, 900)) - filled < 50_000
         finally:
             tracemalloc.stop()
 
