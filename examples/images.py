@@ -218,6 +218,9 @@ def main() -> None:
                 checkpoint,
             )
     if dist.is_initialized():
+        # If DDP is the last to hold the group, gloo can deadlock as the two are torn down.
+        del model
+        dist.barrier()
         dist.destroy_process_group()
 
 

@@ -180,6 +180,7 @@ def run_rank(rank, folder):
     torch.save(train_tokens(rank), f"{folder}/{rank}.pt")
     with pytest.raises(RuntimeError, match="differ in shape"):
         kdkernels.distributed.whole_batch(torch.ones(2, 3 + rank))
+    dist.barrier()
     dist.destroy_process_group()
 
 
