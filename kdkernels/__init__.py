@@ -1,16 +1,16 @@
 """Knowledge-distillation losses as fused Triton kernels."""
 
 from . import functional, reference, terms
-from .backends import backend
-from .distiller import Distiller
-from .modules.attention import AttentionTransferLoss
-from .modules.fsp import FSPLoss
-from .modules.gram import GramAttentionLoss, GramLoss
-from .modules.heads import VariationalFactor
-from .modules.kd import DistillationLoss, KDLoss
-from .modules.nst import NSTLoss
-from .modules.similarity import SimilarityLoss
-from .modules.vid import GaussianNLLLoss, VIDLoss
+from .core.backends import backend
+from .losses.attention import AttentionTransferLoss
+from .losses.fsp import FSPLoss
+from .losses.gram import GramAttentionLoss, GramLoss
+from .losses.heads import VariationalFactor
+from .losses.kd import DistillationLoss, KDLoss
+from .losses.nst import NSTLoss
+from .losses.similarity import SimilarityLoss
+from .losses.vid import GaussianNLLLoss, VIDLoss
+from .training.distiller import Distiller
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,8 +6,8 @@ import sys
 
 import torch
 
-from . import check
-from .demo import experiment
+from .cli import check
+from .cli.demo import experiment
 
 
 def _positive(text: str) -> int:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from .. import backends, functional
-from ..modules.heads import pooled_alike
-from ..modules.vid import raw_variance
+from .. import functional
+from ..core import backends
+from ..losses.heads import pooled_alike
+from ..losses.vid import raw_variance
 
 
 def raw_variances(channels: int, variance: float, eps: float) -> nn.Parameter:

@@ -1,13 +1,13 @@
 """RepDistiller's `distiller_zoo`, with its signatures, return values and state keys."""
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .. import functional
-from ..modules.heads import fitted, pointwise_head, pooled_alike
+from ..losses.fsp import pooled_fsp_losses
+from ..losses.heads import cast_for, pointwise_head, pooled_alike
 from .common import each_layer, pooled_layers, raw_variances, summed_kd
 
 Layers = Sequence[Tensor]
@@ -29,7 +29,7 @@ class VIDLoss(nn.Module):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         input, target = pooled_alike(input, target)
-        mean = self.regressor(fitted(input, self))
+        mean = self.regressor(cast_for(input, self))
         return functional.vid_loss(mean, self.log_scale.view(-1, 1, 1), target, floor=self.eps)
 
 
@@ -71,8 +71,7 @@ class FSP(nn.Module):
     def forward(self, g_s: Layers, g_t: Layers) -> list[Tensor]:
         if len(g_s) != len(g_t):
             raise ValueError(f"g_s has {len(g_s)} layers and g_t {len(g_t)}; pass equal lists")
-        neighbours = zip(itertools.pairwise(g_s), itertools.pairwise(g_t), strict=True)
-        return [functional.fsp_loss(pooled_alike(*s), pooled_alike(*t)) for s, t in neighbours]
+        return pooled_fsp_losses(g_s, g_t)
 
 
 class DistillKL(nn.Module):

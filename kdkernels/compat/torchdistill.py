@@ -11,9 +11,9 @@ from torchdistill.models import wrapper
 from torchdistill.models.registry import register_auxiliary_model_wrapper
 
 from .. import functional
-from ..modules.heads import fitted, pointwise_head
-from ..reference.common import widen
-from ..reference.vid import variance
+from ..core.maths import at_least_float32
+from ..losses.heads import cast_for, pointwise_head
+from ..losses.vid import variance
 from .common import raw_variances
 
 IO = Mapping[str, Mapping[str, Any]]
@@ -85,13 +85,14 @@ class KDLoss(nn.Module):
             )
 
         if not self.alpha or targets is None:
-            return kd(
-                1 / self.temperature**2
-            )  # torchdistill drops T**2 here, and configs rely on it
+            # torchdistill drops T**2 here, and configs rely on it.
+            return kd(1 / self.temperature**2)
         if self.plain_cross_entropy and not targets.is_floating_point():
             ignored = self.cross_entropy_loss.ignore_index
             return kd(self.beta, labels=targets, ce_weight=self.alpha, ignore_index=ignored)
-        return kd(self.beta) + self.alpha * self.cross_entropy_loss(*widen(student), targets)
+        return kd(self.beta) + self.alpha * self.cross_entropy_loss(
+            at_least_float32(student), targets
+        )
 
 
 @register_mid_level_loss(key="kdkernels.ATLoss")
@@ -152,8 +153,8 @@ class Regressor4VID(nn.Module):
         self.eps, self.init_pred_var = eps, init_pred_var
 
     def forward(self, student_feature_map: Tensor) -> tuple[Tensor, Tensor]:
-        var = variance(widen(self.soft_plus_param)[0], True, self.eps)
-        return self.regressor(fitted(student_feature_map, self)), var.view(1, -1, 1, 1)
+        var = variance(at_least_float32(self.soft_plus_param), True, self.eps)
+        return self.regressor(cast_for(student_feature_map, self)), var.view(1, -1, 1, 1)
 
 
 @register_auxiliary_model_wrapper(key="kdkernels.VariationalDistributor4VID")

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from .. import functional
-from ..modules.heads import fitted, pointwise_head
+from ..losses.heads import cast_for, pointwise_head
 from .common import raw_variances, summed_kd
 
 
@@ -24,7 +24,7 @@ class VID(nn.Module):
             nn.init.kaiming_normal_(weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, fm_s: Tensor, fm_t: Tensor) -> Tensor:
-        mean = self.regressor(fitted(fm_s, self))
+        mean = self.regressor(cast_for(fm_s, self))
         return functional.vid_loss(mean, self.alpha.view(-1, 1, 1), fm_t, floor=self.eps)
 
 

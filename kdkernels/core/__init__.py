@@ -1,0 +1,1 @@
+"""What all losses share: their record, checks, dispatch, and the bridge to autograd."""

@@ -1,0 +1,65 @@
+"""The choice between the Triton kernels and the portable path."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+
+from .torch_private import transformed
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# A subclass may have no memory behind it, as a DTensor or a FakeTensor has none.
+PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
+
+# Not a ContextVar, which torch.compile cannot trace on torch 2.11.
+_forced: str | None = None
+
+
+@contextmanager
+def backend(name: Literal["triton", "torch"]) -> Iterator[None]:
+    """Force the Triton kernels or the portable path, for the whole process, in a block."""
+    global _forced
+    if name not in ("triton", "torch"):
+        raise ValueError(f"unknown backend {name!r}: choose 'triton' or 'torch'")
+    if name == "triton" and not HAS_TRITON:
+        raise RuntimeError("backend('triton') needs Triton: pip install triton")
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def uses_kernels(tensor: torch.Tensor) -> bool:
+    if _forced is None:
+        return tensor.is_cuda and HAS_TRITON and not transformed()
+    if _forced == "triton" and transformed():
+        raise RuntimeError(
+            "torch.func transforms and forward-mode derivatives are unsupported by the Triton "
+            "kernels. Leave backend('triton'), and the portable path serves them."
+        )
+    return _forced == "triton"
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """Where there is no card to ask, the kernels are planned for an H100."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Whether Triton can use them. Below sm_80 it cannot, and its products spill their sums."""
+    return capability(device) >= (8, 0)
+
+
+def is_autocast(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def host_can_read(tensor: torch.Tensor) -> bool:
+    """Whether Python may branch on the values, with no wait and no graph break."""
+    if not tensor.is_cpu or torch.compiler.is_compiling():
+        return False
+    return type(tensor) in PLAIN_TENSORS and not transformed()

@@ -1,0 +1,77 @@
+"""The small operations that the formulas are written in."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+UNIT_FLOOR = 1e-12
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def matrices(features: Tensor) -> Tensor:
+    """(N, C, ...) as (N, C, P)."""
+    return features.flatten(2) if features.ndim > 2 else features.unsqueeze(2)
+
+
+def mean(values: Tensor) -> Tensor:
+    """The mean, which for no values is 0."""
+    return values.mean() if values.numel() else values.sum()
+
+
+def root(squares: Tensor) -> Tensor:
+    """The square root, with gradient 0 at 0."""
+    zero = squares == 0
+    return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def norm(vectors: Tensor) -> Tensor:
+    """Along the last axis, which stays. The squares can neither overflow nor underflow."""
+    if not vectors.numel():
+        return vectors.sum(-1, keepdim=True)
+    size = vectors.detach().abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    return root((vectors / size).square().sum(-1, keepdim=True)) * size
+
+
+def unit(vectors: Tensor, floor: float = UNIT_FLOOR, add_floor: bool = False) -> Tensor:
+    """Scale the last axis to norm 1. A vector shorter than `floor` gets no gradient."""
+    length = norm(vectors)
+    scaled = vectors / (length + floor if add_floor else length.clamp(min=floor))
+    return torch.where(length < floor, scaled.detach(), scaled)
+
+
+def reduce(losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
+    if weight is not None:
+        weight = weight.to(losses.dtype)
+        losses = losses * weight
+    if reduction != "mean":
+        return losses.sum() if reduction == "sum" else losses
+    if weight is None:
+        return mean(losses)
+    total = weight.sum() * (losses.numel() // max(weight.numel(), 1))
+    return losses.sum() / total.masked_fill(total == 0, torch.inf)
+
+
+def weighted(
+    losses: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    weight: Tensor | None,
+    reduction: str,
+    summed_axis: int | None = None,
+) -> Tensor:
+    """Reduce `losses(*inputs)`. What has weight 0 is replaced first, so its NaN reaches nothing.
+
+    `summed_axis` is an axis of the inputs that the losses lack.
+    """
+    if weight is not None:
+        dropped = weight == 0
+        if weight.requires_grad:  # its own gradient needs the loss wherever there is one
+            dropped = dropped & ~losses(*inputs).detach().isfinite()
+        if summed_axis is not None:
+            dropped = dropped.expand(inputs[0].movedim(summed_axis, 0).shape[1:])
+            dropped = dropped.unsqueeze(summed_axis)
+        inputs = [torch.where(dropped, 1, each) for each in inputs]
+    return reduce(losses(*inputs), weight, reduction)

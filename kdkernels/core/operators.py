@@ -1,0 +1,94 @@
+"""A loss's kernels as two opaque operators, for torch.compile and for tensor subclasses.
+
+Eager calls on plain tensors skip their overhead.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .job import Job, Setup, by_layer, is_unreduced
+
+if TYPE_CHECKING:
+    from .loss import Loss
+
+
+def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..., Any]]:
+    """Define `kdkernels::<name>` and `kdkernels::<name>_gradients`, with the options by name."""
+    options = [f"{kind.__name__} {name}" for name, kind in loss.options.__annotations__.items()]
+    rest = ", ".join(["bool per_layer", "ScalarType dtype", *options])
+
+    def define(name: str, schema: str) -> Callable[..., torch.library.CustomOpDef]:
+        tags = (torch.Tag.needs_exact_strides,)
+        return torch.library.custom_op(
+            f"kdkernels::{name}", mutates_args=(), schema=schema, tags=tags
+        )
+
+    def named(needs: Sequence[bool], per_layer: bool, dtype: torch.dtype, *values: object) -> Any:
+        return Setup(loss.options(*values), per_layer, dtype, tuple(needs))
+
+    @define(loss.name, f"(Tensor[] given, bool[] present, {rest}) -> Tensor")
+    def forward(given: list[Tensor], present: list[bool], *rest: Any) -> Tensor:
+        layers = by_layer(loss.inputs, scatter(given, present))
+        return loss.start(layers, named([False] * len(present), *rest)).loss().contiguous()
+
+    @forward.register_fake
+    def _(given: list[Tensor], present: list[bool], *rest: Any) -> Tensor:
+        layers, setup = by_layer(loss.inputs, scatter(given, present)), named((), *rest)
+        shape: Sequence[int] = (len(layers),) if setup.per_layer else ()
+        if is_unreduced(setup.options):
+            shape = loss.evaluate(loss.formula, Job(layers, setup.options)).shape
+        return given[0].new_empty(shape, dtype=setup.dtype)
+
+    inputs = "Tensor upstream, Tensor[] given, bool[] present, bool[] needs"
+
+    @define(f"{loss.name}_gradients", f"({inputs}, {rest}) -> Tensor[]")
+    def gradients(
+        upstream: Tensor, given: list[Tensor], present: list[bool], needs: list[bool], *rest: Any
+    ) -> list[Tensor]:
+        tensors = scatter(given, present)
+        grads = loss.recompute(tensors, named(needs, *rest), upstream)
+        return list(map(_laid_out_as, select(grads, needs), select(tensors, needs)))
+
+    @gradients.register_fake
+    def _(
+        upstream: Tensor, given: list[Tensor], present: list[bool], needs: list[bool], *rest: Any
+    ) -> list[Tensor]:
+        return [torch.empty_like(x) for x in select(scatter(given, present), needs)]
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        given, ctx.present, *rest = inputs
+        needs = [x is not None and x.requires_grad for x in scatter(given, ctx.present)]
+        ctx.setup = named(needs, *rest)
+        ctx.save_for_backward(*given)
+
+    def backward(ctx: Any, upstream: Tensor) -> tuple[object, ...]:
+        grads = loss.gradients(scatter(ctx.saved_tensors, ctx.present), ctx.setup, upstream)
+        return select(grads, ctx.present), None, None, None, *[None] * len(options)
+
+    forward.register_autograd(backward, setup_context=save)
+    return forward, gradients
+
+
+def compact(tensors: Sequence[Tensor | None]) -> tuple[list[Tensor], list[bool]]:
+    """The tensors that are there, and where: autograd takes no None in an operator's list."""
+    return [x for x in tensors if x is not None], [x is not None for x in tensors]
+
+
+def select(items: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
+    return [item for item, wanted in zip(items, chosen, strict=True) if wanted]
+
+
+def scatter(items: Sequence[Tensor], chosen: Sequence[bool]) -> list[Tensor | None]:
+    remaining = iter(items)
+    return [next(remaining) if wanted else None for wanted in chosen]
+
+
+def _laid_out_as(grad: Tensor, tensor: Tensor) -> Tensor:
+    """The compiler relies on the strides that the fake promised."""
+    if grad.stride() == tensor.stride():
+        return grad
+    promised = torch.empty_like(tensor)
+    return grad if grad.stride() == promised.stride() else promised.copy_(grad)

@@ -1,0 +1,85 @@
+"""The flow of solution procedure between neighbouring layers (Yim et al., 2017)."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ..core import arguments
+from ..core.job import Job, NoOptions
+from ..core.layouts import with_grad_layout
+from ..core.loss import Loss
+from ..core.maths import matrices, mean
+from .gram import same_channels
+from .heads import pooled_alike
+from .products import product
+
+
+class Inputs(NamedTuple):
+    student: Tensor
+    teacher: Tensor
+    next_student: Tensor
+    next_teacher: Tensor
+
+
+def formula(layer: Inputs, options: NoOptions) -> Tensor:
+    def flow(first: Tensor, second: Tensor) -> Tensor:
+        first, second = matrices(first), matrices(second)
+        return product(first, second) / max(first.shape[2], 1)
+
+    student = flow(layer.student, layer.next_student)
+    return mean((student - flow(layer.teacher, layer.next_teacher)) ** 2)
+
+
+def portable(layer: Inputs, options: NoOptions) -> Tensor:
+    return formula(Inputs(*[with_grad_layout(each) for each in layer]), options)
+
+
+FSP = Loss("fsp", Inputs, NoOptions, formula, portable, features=Inputs._fields)
+
+
+def _job(
+    student: Sequence[Tensor], teacher: Sequence[Tensor], per_layer: bool
+) -> Job[Inputs, NoOptions]:
+    maps = same_channels(student, teacher)
+    if len(maps) < 2:
+        raise ValueError("fsp_loss compares neighbouring layers: pass lists of two or more")
+    layers = []
+    for k in range(len(maps) - 1):
+        (s, t, _), (next_s, next_t, _) = maps[k], maps[k + 1]
+        for first, second in ((s, next_s), (t, next_t)):
+            if first.shape[2:] != second.shape[2:] or first.shape[0] != second.shape[0]:
+                raise arguments.mismatch(
+                    "one layer", first, "the next", second, arguments.POOL_ADVICE
+                )
+        layers.append(Inputs(s, t, next_s, next_t))
+    return Job(layers, NoOptions(), per_layer)
+
+
+def fsp_loss(
+    student: Sequence[Tensor], teacher: Sequence[Tensor], *, per_layer: bool = False
+) -> Tensor:
+    """The mean squared difference of each neighbouring pair's channel products, summed."""
+    return FSP(_job(student, teacher, per_layer))
+
+
+def fsp_reference(
+    student: Sequence[Tensor], teacher: Sequence[Tensor], *, per_layer: bool = False
+) -> Tensor:
+    return FSP.reference(_job(student, teacher, per_layer))
+
+
+def pooled_fsp_losses(students: Sequence[Tensor], teachers: Sequence[Tensor]) -> list[Tensor]:
+    """One loss for each pair of neighbours, after pooling them to the same positions."""
+    neighbours = zip(itertools.pairwise(students), itertools.pairwise(teachers), strict=True)
+    return [fsp_loss(pooled_alike(*s), pooled_alike(*t)) for s, t in neighbours]
+
+
+class FSPLoss(nn.Module):
+    """See `functional.fsp_loss`."""
+
+    def forward(
+        self, student: Sequence[Tensor], teacher: Sequence[Tensor], *, per_layer: bool = False
+    ) -> Tensor:
+        return fsp_loss(student, teacher, per_layer=per_layer)

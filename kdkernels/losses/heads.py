@@ -1,0 +1,130 @@
+"""Layers that carry a student's features into the shape of a teacher's."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.backends import is_autocast
+
+Resize = Literal["interpolate", "pool"]
+_INTERPOLATIONS = {1: "linear", 2: "bilinear", 3: "trilinear"}
+_POOLS: dict[int, Any] = {
+    1: F.adaptive_avg_pool1d,
+    2: F.adaptive_avg_pool2d,
+    3: F.adaptive_avg_pool3d,
+}
+
+
+def resized(features: Tensor, size: Sequence[int] | None) -> Tensor:
+    """Interpolate the axes after the channels to `size`."""
+    if size is None or tuple(size) == tuple(features.shape[2:]):
+        return features
+    _check_axes(features, size)
+    return F.interpolate(
+        features, tuple(size), mode=_INTERPOLATIONS[len(size)], align_corners=False
+    )
+
+
+def pooled_alike(first: Tensor, second: Tensor) -> list[Tensor]:
+    """Average both down to the smaller size along each axis after the channels."""
+    if first.shape[2:] == second.shape[2:]:
+        return [first, second]
+    _check_axes(first, second.shape[2:])
+    size = tuple(min(a, b) for a, b in zip(first.shape[2:], second.shape[2:], strict=True))
+    return [x if x.shape[2:] == size else _POOLS[len(size)](x, size) for x in (first, second)]
+
+
+def _check_axes(features: Tensor, size: Sequence[int]) -> None:
+    if len(size) != features.ndim - 2 or len(size) not in _POOLS:
+        raise ValueError(
+            f"cannot resize features of shape {tuple(features.shape)} to positions {tuple(size)}; "
+            "both need the same number of axes after the channels, from one to three"
+        )
+
+
+class Pointwise(nn.Conv2d):
+    """A 1x1 convolution over any number of axes after the channels, or none."""
+
+    def __init__(self, in_channels: int, out_channels: int, bias: bool = False) -> None:
+        super().__init__(in_channels, out_channels, 1, bias=bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim == 4:
+            return super().forward(input)
+        return F.linear(input.movedim(1, -1), self.weight.flatten(1), self.bias).movedim(-1, 1)
+
+
+def pointwise_head(
+    inputs: int, hidden: int, outputs: int, bias: Tensor | None = None
+) -> nn.Sequential:
+    """Three 1x1 layers. Only the last has a bias, and only if given its initial value."""
+    layers = Pointwise(inputs, hidden), nn.ReLU(), Pointwise(hidden, hidden), nn.ReLU()
+    last = Pointwise(hidden, outputs, bias is not None)
+    if bias is not None:
+        last.bias = nn.Parameter(bias)
+    return nn.Sequential(*layers, last)
+
+
+class VariationalFactor(nn.Module):
+    """A head that gives a mean and a variance for each element of the teacher's features.
+
+    `axes` is the number of axes after the channels: 2 for images, 1 for token sequences.
+    """
+
+    def __init__(
+        self,
+        student_channels: int,
+        teacher_channels: int,
+        hidden_channels: int = 256,
+        *,
+        axes: int = 2,
+    ) -> None:
+        super().__init__()
+        if axes not in (1, 2, 3):
+            raise ValueError(
+                f"VariationalFactor convolves 1 to 3 axes, not {axes}; use another head"
+            )
+        convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]
+        self.align = convolution(student_channels, teacher_channels, 1)
+        self.conv1 = convolution(teacher_channels, hidden_channels, 3, padding=1)
+        self.conv2 = convolution(hidden_channels, 2 * teacher_channels, 3, padding=1)
+
+    def forward(self, s: Tensor, size: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+        mu, raw = self.conv2(self.hidden(s, size)).chunk(2, 1)
+        # In float16 the floor would be subnormal, and 1 / variance would overflow.
+        return mu, F.softplus(raw.to(torch.promote_types(raw.dtype, torch.float32))) + 1e-6
+
+    def hidden(
+        self, s: Tensor, size: Sequence[int] | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        """What `conv2` reads. Masked positions are 0, as beyond the edge: no padding leaks."""
+        aligned = _masked(resized(self.align(s), size), mask)
+        return _masked(F.relu(self.conv1(aligned)), mask)
+
+
+def _masked(features: Tensor, mask: Tensor | None) -> Tensor:
+    return features if mask is None else features.masked_fill(mask == 0, 0)
+
+
+def predict(
+    head: nn.Module,
+    student: Tensor,
+    size: Sequence[int],
+    mask: Tensor | None = None,
+    *extra: object,
+) -> Tensor:
+    """Run a head and bring its output to `size`. A `VariationalFactor`'s stays packed and raw."""
+    student = cast_for(student, head)
+    if isinstance(head, VariationalFactor):
+        return head.conv2(head.hidden(student, size, mask))
+    return resized(head(student, *extra), size)
+
+
+def cast_for(features: Tensor, module: nn.Module) -> Tensor:
+    """Cast half-precision features that come to a wider module outside autocast."""
+    if features.dtype.itemsize > 2 or is_autocast(features):
+        return features
+    return features.to(next(module.parameters(), features).dtype)

@@ -1,0 +1,51 @@
+"""Neuron selectivity transfer, with the kernel (x . y)**2 (Huang and Wang, 2017)."""
+
+from torch import Tensor, nn
+
+from ..core import arguments
+from ..core.arguments import Features
+from ..core.job import Job, NoOptions, Pair
+from ..core.loss import Kernels, Loss
+from ..core.maths import matrices, mean, unit
+from . import products
+
+
+def formula(layer: Pair[Tensor], options: NoOptions) -> Tensor:
+    def moments(features: Tensor) -> Tensor:
+        channels = unit(matrices(features))
+        return channels.mT @ channels / max(features.shape[1], 1)
+
+    # Equal to K(s, s) + K(t, t) - 2 K(s, t), without that form's cancellation.
+    return mean(((moments(layer.student) - moments(layer.teacher)) ** 2).sum((1, 2)))
+
+
+def portable(layer: Pair[Tensor], options: NoOptions) -> Tensor:
+    student, teacher = [products.unit(matrices(each)).mT for each in (layer.student, layer.teacher)]
+    a, b = 1 / student.shape[2], 1 / teacher.shape[2]
+    return products.squared_distance(student, teacher, a, b, 1 / student.shape[0])
+
+
+def _kernels() -> Kernels[Pair[Tensor], NoOptions]:
+    from ..kernels.gram.unit_vectors import NSTCall
+
+    return NSTCall
+
+
+NST = Loss("nst", Pair, NoOptions, formula, portable, _kernels, needs_tensor_cores=True)
+
+
+def nst_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
+    """The squared maximum mean discrepancy between unit channels, with kernel `(x . y)**2`."""
+    return NST(Job(arguments.pairs(student, teacher, same_positions=True), NoOptions(), per_layer))
+
+
+def nst_reference(student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
+    layers = arguments.pairs(student, teacher, same_positions=True)
+    return NST.reference(Job(layers, NoOptions(), per_layer))
+
+
+class NSTLoss(nn.Module):
+    """See `functional.nst_loss`."""
+
+    def forward(self, student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
+        return nst_loss(student, teacher, per_layer=per_layer)

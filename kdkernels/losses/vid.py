@@ -1,0 +1,364 @@
+"""Variational information distillation: a Gaussian negative log-likelihood (Ahn et al., 2019)."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Generic, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core import arguments, backends
+from ..core.arguments import Features, Weight
+from ..core.job import Job, T
+from ..core.loss import Kernels, Loss
+from ..core.maths import at_least_float32, reduce, weighted
+from .heads import VariationalFactor, pointwise_head, predict
+
+Variance = Tensor | float | Sequence[Tensor | float]
+DEFAULT_FLOOR = 0.01
+
+
+class Inputs(NamedTuple, Generic[T]):
+    mean: T
+    var: T | None  # None: `mean` holds both along axis 1, means first
+    target: T
+    weight: T | None
+
+
+class Options(NamedTuple):
+    raw: bool  # the variance is softplus(var) + floor, and not var clamped at floor
+    floor: float
+    constant: float
+    reduction: str
+
+
+def variance(stored: Tensor, raw: bool, floor: float) -> Tensor:
+    if raw:
+        # Above the default threshold of 20, softplus is x only to nine digits.
+        return F.softplus(stored, threshold=40) + floor
+    # The clamp is straight-through, as in torch, and a negative variance becomes NaN.
+    value = stored.detach()
+    return torch.where(value < 0, torch.nan, value.clamp(min=floor)) + (stored - value)
+
+
+def formula(layer: Inputs[Tensor], options: Options) -> Tensor:
+    def nll(mean: Tensor, stored: Tensor, target: Tensor) -> Tensor:
+        var = variance(stored, options.raw, options.floor)
+        return 0.5 * (var.log() + (target - mean) ** 2 / var + options.constant)
+
+    return weighted(nll, [*_halves(layer), layer.target], layer.weight, options.reduction)
+
+
+def _halves(layer: Inputs[Tensor]) -> Sequence[Tensor]:
+    return layer.mean.chunk(2, 1) if layer.var is None else (layer.mean, layer.var)
+
+
+class _Elementwise(torch.autograd.Function):
+    """The summed loss with a variance per element, in half of autograd's passes."""
+
+    @staticmethod
+    def forward(ctx: Any, mean: Tensor, var: Tensor, target: Tensor, scale: float) -> Tensor:
+        difference = mean - target
+        d_mean = difference / var
+        ctx.save_for_backward(mean, var, target, d_mean)
+        ctx.scale = scale
+        return var.log().addcmul_(difference, d_mean).sum() * scale
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (mean, var, target, d_mean), factor = ctx.saved_tensors, upstream * ctx.scale
+        if torch.is_grad_enabled():
+            d_mean = (mean - target) / var
+            d_var = (1 / var - d_mean * d_mean) * factor
+        else:
+            d_var = var.reciprocal().addcmul_(d_mean, d_mean, value=-1).mul_(factor)
+        d_mean = d_mean * (2 * factor)
+        return d_mean, d_var, -d_mean if ctx.needs_input_grad[2] else None, None
+
+
+def portable(layer: Inputs[Tensor], options: Options) -> Tensor:
+    """A shared variance is applied after the squared errors are summed."""
+    (mean, stored), target, weight = _halves(layer), layer.target, layer.weight
+    raw, floor, constant, reduction = options
+    count, readable = target.numel(), backends.host_can_read(target)
+    if weight is not None and not readable:
+        return formula(layer, options)
+    unclamped = not raw and readable and stored.detach().amin().item() >= floor
+    var = stored if unclamped else variance(stored, raw, floor)
+    summed = weight is None and reduction != "none"
+    scale = 0.5 / count if reduction == "mean" else 0.5
+    if summed and var.shape == target.shape and readable:
+        loss = _Elementwise.apply(mean, var, target, scale)
+        return loss + constant * count * scale if constant else loss
+    # mse_loss takes fewer passes, but its gradient is always contiguous.
+    fused = mean.is_contiguous()
+    squares = F.mse_loss(mean, target, reduction="none") if fused else (mean - target).square()
+    repeats = count // var.numel() if summed else 1
+    ratios = (squares.sum_to_size(var.shape) if repeats > 1 else squares) / var
+    losses = torch.add(ratios, var.log() + constant if constant else var.log(), alpha=repeats)
+    if summed:
+        return losses.sum() * scale
+    loss = 0.5 * reduce(losses, weight, reduction)
+    # Only if something is not finite does weight 0 need the formula's guards.
+    return loss if weight is None or math.isfinite(loss.detach().sum()) else formula(layer, options)
+
+
+def _kernels() -> Kernels[Inputs[Tensor], Options]:
+    from ..kernels.vid.plan import Call
+
+    return Call
+
+
+VID = Loss("vid", Inputs, Options, formula, portable, _kernels, features=("mean", "var", "target"))
+
+
+def _job(
+    layers: list[Inputs[Tensor]],
+    floor: float,
+    reduction: str,
+    per_layer: bool,
+    raw: bool = True,
+    constant: float = 0.0,
+) -> Job[Inputs[Tensor], Options]:
+    name = "floor" if raw else "eps"
+    floor = arguments.number(floor, name)
+    if not 0 <= floor < 1e30:
+        raise ValueError(f"{name} must be finite and at least 0, not {floor}")
+    arguments.check_reduction(reduction, len(layers), per_layer)
+    return Job(layers, Options(raw, floor, constant, reduction), per_layer)
+
+
+def _layer(mean: Tensor, var: Any, target: Tensor, weight: Any, name: str) -> Inputs[Tensor]:
+    if not isinstance(var, Tensor):
+        if not (isinstance(var, Real) or (isinstance(var, np.ndarray) and var.ndim == 0)):
+            raise TypeError(f"{name} must be a tensor or a number, not {type(var).__name__}")
+        var = arguments.scalar(var, mean)
+    elif var.shape != mean.shape and not arguments.broadcasts(var.shape, mean.shape):
+        advice = "it must broadcast to that: per element, per channel as (C, 1, 1), or a scalar"
+        raise arguments.mismatch(name, var, "the mean", mean, advice)
+    var = arguments.floating(arguments.same_device(mean, var, name), name)
+    return Inputs(mean, var, target, arguments.checked_weight(weight, mean.shape, mean))
+
+
+def _vid_layers(mean: Features, var: Variance, target: Features, weight: Weight) -> list[Any]:
+    layers, shared = [], {"raw_var": var, "weight": weight}
+    for m, t, v, w in arguments.zip_layers(shared, mean=mean, target=target):
+        if m.shape != t.shape:
+            advice = "they must be equal: use VIDLoss, whose head maps and resizes the student"
+            raise arguments.mismatch("mean", m, "target", t, advice)
+        layers.append(_layer(m, v, t, w, "raw_var"))
+    return layers
+
+
+def _packed_layers(packed: Features, target: Features, weight: Weight) -> list[Any]:
+    layers = []
+    for both, t, w in arguments.zip_layers({"weight": weight}, packed=packed, target=target):
+        if t.ndim < 2 or both.shape != (t.shape[0], 2 * t.shape[1], *t.shape[2:]):
+            advice = "packed needs twice the target's channels on axis 1, and its other sizes"
+            raise arguments.mismatch("packed", both, "target", t, advice)
+        layers.append(Inputs(both, None, t, arguments.checked_weight(w, t.shape, t)))
+    return layers
+
+
+def _nll_layers(input: Features, target: Features, var: Variance, weight: Weight) -> list[Any]:
+    layers, shared = [], {"var": var, "weight": weight}
+    for m, t, v, w in arguments.zip_layers(shared, input=input, target=target):
+        if (
+            arguments.is_seen_negative(v)
+            if isinstance(v, Tensor)
+            else isinstance(v, Real) and v < 0
+        ):
+            raise ValueError("var has a negative entry. For an unconstrained one, use vid_loss.")
+        if isinstance(v, Tensor) and m.ndim and v.shape == m.shape[:-1]:
+            v = v.unsqueeze(-1)
+        if m.shape != t.shape:
+            sizes = zip(m.shape[::-1], t.shape[::-1], strict=False)
+            if not all([a == b or a == 1 or b == 1 for a, b in sizes]):
+                raise arguments.mismatch("input", m, "target", t, "they must broadcast")
+            shape = torch.broadcast_shapes(m.shape, t.shape)
+            # The copies' gradients can cancel, so they are added before any is rounded.
+            m, t = [x if x.shape == shape else at_least_float32(x).expand(shape) for x in (m, t)]
+        layers.append(_layer(m, v, t, w, "var"))
+    return layers
+
+
+def vid_loss(
+    mean: Features,
+    raw_var: Variance,
+    target: Features,
+    *,
+    floor: float = 1e-6,
+    weight: Weight = None,
+    reduction: str = "mean",
+    per_layer: bool = False,
+) -> Tensor:
+    """`0.5 * (log v + (target - mean)**2 / v)`, with `v = softplus(raw_var) + floor`.
+
+    `raw_var` and `weight` broadcast to `mean`. What has weight 0 adds nothing, even if NaN.
+    """
+    return VID(_job(_vid_layers(mean, raw_var, target, weight), floor, reduction, per_layer))
+
+
+def vid_reference(
+    mean: Features,
+    raw_var: Variance,
+    target: Features,
+    *,
+    floor: float = 1e-6,
+    weight: Weight = None,
+    reduction: str = "mean",
+    per_layer: bool = False,
+) -> Tensor:
+    layers = _vid_layers(mean, raw_var, target, weight)
+    return VID.reference(_job(layers, floor, reduction, per_layer))
+
+
+def packed_vid_loss(
+    packed: Features,
+    target: Features,
+    *,
+    floor: float = 1e-6,
+    weight: Weight = None,
+    reduction: str = "mean",
+    per_layer: bool = False,
+) -> Tensor:
+    """`vid_loss(*packed.chunk(2, 1), target)`, with one packed gradient and no copy."""
+    return VID(_job(_packed_layers(packed, target, weight), floor, reduction, per_layer))
+
+
+def packed_vid_reference(
+    packed: Features,
+    target: Features,
+    *,
+    floor: float = 1e-6,
+    weight: Weight = None,
+    reduction: str = "mean",
+    per_layer: bool = False,
+) -> Tensor:
+    return VID.reference(_job(_packed_layers(packed, target, weight), floor, reduction, per_layer))
+
+
+def gaussian_nll_loss(
+    input: Features,
+    target: Features,
+    var: Variance,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+    *,
+    weight: Weight = None,
+    per_layer: bool = False,
+) -> Tensor:
+    """As `torch.nn.functional.gaussian_nll_loss`, for any `var` that broadcasts.
+
+    A negative variance is an error on the CPU, and NaN on a GPU, which is never waited for.
+    """
+    layers, constant = _nll_layers(input, target, var, weight), math.log(math.tau) if full else 0.0
+    return VID(_job(layers, eps, reduction, per_layer, raw=False, constant=constant))
+
+
+def gaussian_nll_reference(
+    input: Features,
+    target: Features,
+    var: Variance,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+    *,
+    weight: Weight = None,
+    per_layer: bool = False,
+) -> Tensor:
+    layers, constant = _nll_layers(input, target, var, weight), math.log(math.tau) if full else 0.0
+    return VID.reference(_job(layers, eps, reduction, per_layer, raw=False, constant=constant))
+
+
+def raw_variance(variance: float, floor: float) -> float:
+    """The value whose softplus, plus `floor`, is `variance`."""
+    if not floor < variance < math.inf:
+        raise ValueError(
+            f"the initial variance {variance} must be finite and above the floor {floor}"
+        )
+    return variance - floor + math.log(-math.expm1(floor - variance))
+
+
+class VIDLoss(nn.Module):
+    """Predicts the teacher's features from the student's, and scores that by a Gaussian NLL.
+
+    `variance` is learned for each `"channel"`, predicted for each `"element"`, or `"fixed"`.
+    `head` maps (N, student_channels, ...) to the teacher's channels, or for `"element"` to
+    twice as many, means first. By default it is three 1x1 layers.
+    """
+
+    raw_var: Tensor
+
+    def __init__(
+        self,
+        student_channels: int,
+        teacher_channels: int,
+        hidden_channels: int | None = None,
+        *,
+        head: nn.Module | None = None,
+        variance: Literal["channel", "element", "fixed"] | None = None,
+        initial_variance: float = 5.0,
+        floor: float = DEFAULT_FLOOR,
+    ) -> None:
+        super().__init__()
+        variance = variance or ("element" if isinstance(head, VariationalFactor) else "channel")
+        if variance not in ("channel", "element", "fixed"):
+            raise ValueError(
+                f"unknown variance {variance!r}: choose 'channel', 'element' or 'fixed'"
+            )
+        self.variance, self.floor = variance, floor
+        start = torch.full((teacher_channels,), raw_variance(initial_variance, floor))
+        if variance == "channel":
+            self.raw_var = nn.Parameter(start)
+        elif variance == "fixed":
+            self.register_buffer("raw_var", start)
+        if head is None:
+            # A predicted variance starts from the bias, so that it too starts as asked.
+            bias = torch.cat([torch.zeros_like(start), start]) if variance == "element" else None
+            outputs = teacher_channels if bias is None else len(bias)
+            head = pointwise_head(
+                student_channels, hidden_channels or teacher_channels, outputs, bias
+            )
+        self.head = head
+
+    def forward(self, student: Tensor, teacher: Tensor, weight: Tensor | None = None) -> Tensor:
+        return self.score(
+            [self], [predict(self.head, student, teacher.shape[2:])], [teacher], weight
+        )
+
+    @staticmethod
+    def score(
+        losses: Sequence["VIDLoss"],
+        predictions: Sequence[Tensor],
+        teachers: Sequence[Tensor],
+        weight: Weight = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """The sum over layers whose modules share a kind of variance and a floor, in one call."""
+        floor = losses[0].floor
+        if losses[0].variance == "element":
+            return packed_vid_loss(
+                predictions, teachers, floor=floor, weight=weight, reduction=reduction
+            )
+        means, raw_vars = [], []
+        for loss, mean, teacher in zip(losses, predictions, teachers, strict=True):
+            channels = len(loss.raw_var)
+            means.append(mean[:, :channels] if isinstance(loss.head, VariationalFactor) else mean)
+            raw_vars.append(loss.raw_var.view(channels, *(1,) * (teacher.ndim - 2)))
+        return vid_loss(means, raw_vars, teachers, floor=floor, weight=weight, reduction=reduction)
+
+
+class GaussianNLLLoss(nn.Module):
+    """`torch.nn.GaussianNLLLoss`, fused. See `functional.gaussian_nll_loss`."""
+
+    def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
+        super().__init__()
+        self.full, self.eps, self.reduction = full, eps, reduction
+
+    def forward(self, input: Features, target: Features, var: Variance) -> Tensor:
+        return gaussian_nll_loss(input, target, var, self.full, self.eps, self.reduction)

@@ -1,1 +1,0 @@
-"""The losses as modules. `kdkernels` exports them."""

@@ -1,1 +1,0 @@
-"""The portable path: each reference in float32, except where algebra saves work."""

@@ -1,0 +1,1 @@
+"""The Distiller, with its taps, terms and schedules."""

@@ -1,0 +1,1 @@
+"""The terms of a `Distiller`'s loss. `kdkernels.terms` exports them."""

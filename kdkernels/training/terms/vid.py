@@ -1,0 +1,142 @@
+"""The VID term: a head and a variance for each layer, and one call of the kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ...losses.heads import VariationalFactor, pooled_alike, predict
+from ...losses.vid import DEFAULT_FLOOR, VIDLoss, raw_variance
+from ...losses.vid import variance as variance_of
+from .base import Batch, Layers, feature_mask, unpadded
+from .features import FeatureTerm, layer_weights
+
+
+class VID(FeatureTerm):
+    """`VIDLoss` on each layer.
+
+    `head` is `"pointwise"`, `"factor"` for a `VariationalFactor`, or a function from the input
+    and output channels to a module, which is called on the features and `head_inputs(batch)`.
+    """
+
+    def __init__(
+        self,
+        layers: Layers,
+        *,
+        head: Literal["pointwise", "factor"] | Callable[[int, int], nn.Module] = "pointwise",
+        variance: Literal["channel", "element", "fixed"] | None = None,
+        hidden_channels: int | None = None,
+        initial_variance: float = 5.0,
+        floor: float = DEFAULT_FLOOR,
+        head_inputs: Callable[[Batch], Sequence[Any]] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(layers, **options)
+        if isinstance(head, nn.Module) or not (callable(head) or head in ("pointwise", "factor")):
+            raise ValueError(
+                "head must be 'pointwise', 'factor', or a function that makes a module"
+            )
+        self.head, self.head_inputs, self.hidden_channels = head, head_inputs, hidden_channels
+        self.variance = variance or ("element" if head == "factor" else "channel")
+        self.initial_variance, self.floor = initial_variance, floor
+        self.losses: Any = nn.ModuleList()
+
+    def build(self, batch: Batch) -> None:
+        self.losses = nn.ModuleList(map(self._layer_loss, *self.features(batch)))
+
+    def _layer_loss(self, student: Tensor, teacher: Tensor) -> VIDLoss:
+        inputs, channels, packed = student.shape[1], teacher.shape[1], self.variance == "element"
+        head: nn.Module | None = None
+        if self.head == "factor":
+            head = VariationalFactor(
+                inputs, channels, self.hidden_channels or 256, axes=teacher.ndim - 2
+            )
+        elif callable(self.head):
+            head = self.head(inputs, channels * (1 + packed))
+        loss = VIDLoss(
+            inputs,
+            channels,
+            self.hidden_channels,
+            head=head,
+            variance=self.variance,
+            initial_variance=self.initial_variance,
+            floor=self.floor,
+        )
+        if packed:
+            _split_last_layer(loss, 2 * channels, raw_variance(self.initial_variance, self.floor))
+        return loss
+
+    def forward(self, batch: Batch) -> Tensor:
+        predictions, teachers = self.predictions(batch)
+        weights, reduction = layer_weights(batch, self.element_weights(batch, teachers), teachers)
+        return VIDLoss.score(list(self.losses), predictions, teachers, weights, reduction)
+
+    def predictions(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
+        """Each head's raw output, and the teacher's features that it predicts."""
+        students, teachers = self.features(batch)
+        extra = self.head_inputs(batch) if self.head_inputs else ()
+        for k, loss in enumerate(self.losses):
+            student = unpadded(batch, students[k])
+            if self.resize == "pool":
+                student, teachers[k] = pooled_alike(student, teachers[k])
+            mask = feature_mask(batch, teachers[k])
+            students[k] = predict(loss.head, student, teachers[k].shape[2:], mask, *extra)
+        return students, teachers
+
+    def element_weights(self, batch: Batch, teachers: list[Tensor]) -> list[Tensor | None]:
+        """Each layer's `weight`: the padding mask, unless a subclass says otherwise."""
+        return [feature_mask(batch, teacher) for teacher in teachers]
+
+    def variance_parameters(self) -> list[nn.Parameter]:
+        if self.variance == "channel":
+            return [loss.raw_var for loss in self.losses]
+        halves = [each for each in self.modules() if isinstance(each, _Halves)]
+        return [parameter for each in halves for parameter in each.variance.parameters()]
+
+    def variance_range(self, batch: Batch) -> tuple[float, float]:
+        if self.variance == "element":
+            predictions, teachers = self.predictions(batch)
+            halves = [prediction.chunk(2, 1)[1] for prediction in predictions]
+            masks = [feature_mask(batch, teacher) for teacher in teachers]
+            raw = [
+                x if m is None else x.masked_select(m != 0)
+                for x, m in zip(halves, masks, strict=True)
+            ]
+        else:
+            raw = [loss.raw_var for loss in self.losses]
+        values = variance_of(
+            torch.cat([each.detach().flatten().float() for each in raw]), True, self.floor
+        )
+        return (values.min().item(), values.max().item()) if len(values) else (torch.nan, torch.nan)
+
+
+class _Halves(nn.Module):
+    """A layer that gives means and then variances, with separate parameters for the two."""
+
+    def __init__(self, layer: nn.Module, initial_raw: float) -> None:
+        super().__init__()
+        self.layer, self.mean, self.variance = layer, nn.ParameterDict(), nn.ParameterDict()
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            mean, variance = (half.clone() for half in parameter.detach().chunk(2))
+            self.mean[name] = nn.Parameter(mean)
+            self.variance[name] = nn.Parameter(
+                variance.fill_(initial_raw) if name == "bias" else variance
+            )
+            setattr(layer, name, None)
+
+    def forward(self, input: Tensor) -> Tensor:
+        joined = {name: torch.cat([self.mean[name], self.variance[name]]) for name in self.mean}
+        return torch.func.functional_call(self.layer, joined, (input,))
+
+
+def _split_last_layer(loss: VIDLoss, outputs: int, initial_raw: float) -> None:
+    for name, layer in reversed(list(loss.head.named_modules(prefix="head"))):
+        plain = isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        if plain and layer.weight.shape[0] == outputs:
+            loss.set_submodule(name, _Halves(layer, initial_raw))
+            return
+    raise ValueError(
+        f"for a variance per element, end the head with a Linear or a convolution of {outputs} "
+        "outputs, so that the variance's half can have its own learning rate"
+    )

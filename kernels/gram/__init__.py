@@ -1,0 +1,1 @@
+"""The Gram engine, and the losses that run on it."""

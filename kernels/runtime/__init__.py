@@ -1,0 +1,1 @@
+"""What every loss's kernels share: planning, launching, addressing and elementary functions."""
