@@ -1,11 +1,17 @@
-# Every target makes its own environment. Only Python 3.11 or later, with pip, is needed.
+# The targets make their own environment. Only Python 3.11 or later, with pip, is needed.
+# `validate` and `report` install nothing: they use that environment if it is there.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+AS_IT_IS = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # Extra requirements, such as a version of torch.
 PINS ?=
+CARDS ?= sm_90 sm_80 sm_89
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+# Installing compiles no bytecode, so without this every process would parse torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint check bench validate report mutants versions installs
+.PHONY: demo test emulate lint check bench validate report mutants versions installs
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m kdkernels demo
@@ -13,8 +19,17 @@ demo: $(VENV)/.runtime
 check: $(VENV)/.runtime
 	$(BIN)/python -m kdkernels check
 
+# Triton either interprets or compiles, so this takes two processes. ARGS may leave one empty.
+OR_NONE_CHOSEN = $(if $(ARGS),|| [ $$? = 5 ])
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not compiled and not emulator" $(ARGS) $(OR_NONE_CHOSEN)
+	KDKERNELS_EMULATE=sm_90 $(PYTEST) -m "(compiled or emulator) and not sweep" $(ARGS) $(OR_NONE_CHOSEN)
+
+emulate: $(VENV)/.dev
+	KDKERNELS_EMULATE=sm_90 $(PYTEST) tests/tools tests/kernels/test_machine_code.py
+	set -e; for card in $(CARDS); do \
+	  KDKERNELS_EMULATE=$$card $(PYTEST) tests/kernels/test_compiled_values.py tests/contract $(ARGS); \
+	done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -24,22 +39,23 @@ lint: $(VENV)/.dev
 # With these, glibc keeps freed memory. Otherwise page faults decide many CPU times.
 bench: export MALLOC_MMAP_MAX_ = 0
 bench: export MALLOC_TRIM_THRESHOLD_ = 17179869184
+bench: RESULTS := runs/speed-$(shell date +%Y%m%d-%H%M%S).jsonl
 bench: $(VENV)/.dev
-	$(BIN)/pytest -q benchmarks --benchmark-quiet $(ARGS)
-	$(BIN)/python -m benchmarks.report runs/speed.jsonl
+	$(BIN)/pytest -q benchmarks --benchmark-quiet --results=$(RESULTS) $(ARGS)
+	$(BIN)/python -m benchmarks.report $(RESULTS)
 
-validate: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.validate
+validate:
+	$(AS_IT_IS) -m benchmarks.validate $(ARGS)
 
-report: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.publish
+report:
+	$(AS_IT_IS) -m benchmarks.publish $(ARGS)
 
 mutants: $(VENV)/.dev
 	$(BIN)/python -m tests.mutants
 
 versions:
 	$(MAKE) test VENV=.venv-oldest PINS="'torch==2.11.*' 'triton==3.6.*'"
-	$(MAKE) test VENV=.venv-newest PINS="'torch==2.14.*' 'triton==3.8.*'"
+	$(MAKE) test VENV=.venv-newest PINS="'torch==2.16.*' 'triton==3.9.*'"
 
 # The demo from a wheel, an sdist and a git URL, each in a fresh environment outside the checkout.
 installs: $(VENV)/.dev

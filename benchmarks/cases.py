@@ -13,8 +13,7 @@ from torch import Tensor
 import kdkernels
 from kdkernels import functional
 from kdkernels.compat import repdistiller
-
-from . import formulas
+from tools import peer_formulas as formulas
 
 Shape = tuple[int, ...]
 Layers = list[tuple[Tensor, ...]]
@@ -48,6 +47,15 @@ LOGITS: dict[str, list[Shape]] = {
     "segmentation": [(8, 19, 256, 256)],
     "7x1001": [(7, 1001)],
 }
+HEADLINE = [
+    "vid-element resnet50",
+    "vid-channel resnet50",
+    "gram stage1",
+    "gram stage4",
+    "gram-attention resnet50",
+    "kd 256x1000",
+    "attention resnet50",
+]
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "vid-element": formulas.vid,
     "vid-channel": formulas.vid,
@@ -210,6 +218,12 @@ def _liger() -> dict[str, Loss]:
 
 def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]:
     """`"main"` has the usual shapes, and `"wide"` all, in both layouts and in float32 too."""
+    if name in ("headline", "rest"):  # the two parts of the main suite
+        cases = suite("main", dtype, most_elements)
+        yield from (
+            x for x in cases if (f"{x.loss} {x.shapes}" in HEADLINE) == (name == "headline")
+        )
+        return
     main = {"vid-element": ["cifar", "resnet50"], "vid-channel": ["cifar", "resnet50"]}
     main |= {
         "gram": ["cifar", "stage1", "stage2", "stage3", "stage4"],

@@ -13,13 +13,12 @@ from .cases import Case, suite
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--suite", choices=("tiny", "main", "wide"), default="main")
+    parser.addoption(
+        "--suite", choices=("tiny", "headline", "rest", "main", "wide"), default="main"
+    )
     parser.addoption("--results", type=Path, default=Path("runs/speed.jsonl"))
     parser.addoption("--no-compile", action="store_true", help="leave torch.compile out")
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    config.getoption("results").unlink(missing_ok=True)
+    parser.addoption("--warm", action="store_true", help="compile everything, and time nothing")
 
 
 def cases(config: pytest.Config) -> list[Case]:
@@ -31,6 +30,9 @@ def cases(config: pytest.Config) -> list[Case]:
 @pytest.fixture
 def measure(benchmark: Any, pytestconfig: pytest.Config) -> Callable[..., None]:
     def run(steps: Sequence[timing.Step], graph: bool = False, **row: Any) -> None:
+        if pytestconfig.getoption("warm"):
+            steps[0]()
+            return
         timed = timing.round_of(steps, graph)
         rounds = min(max(int(0.3 / timing.seconds(timed)), 5), 30)
         benchmark.group = row["case"]

@@ -16,10 +16,10 @@ import torch
 from tqdm import tqdm
 
 import kdkernels
-from kdkernels.kernels import tuning
+from kdkernels.kernels.runtime import tuning
+from tools.traffic import Traffic, count_traffic, without_launches
 
 from .cases import Case, Loss, step, suite
-from .traffic import Traffic, count_traffic, without_launches
 
 
 def steady_traffic(loss: Loss, layers: Any) -> Traffic:
@@ -27,7 +27,7 @@ def steady_traffic(loss: Loss, layers: Any) -> Traffic:
     # On a GPU no sign is checked, which here would read the variance once more.
     with (
         kdkernels.backend("triton"),
-        mock.patch("kdkernels.arguments.host_can_read", return_value=False),
+        mock.patch("kdkernels.core.backends.host_can_read", return_value=False),
     ):
         for _ in range(2):
             # The guess does not depend on the batch or the positions, so a corner sets it.

@@ -1,24 +1,23 @@
 """`python -m benchmarks.host`: the Python between a call and its launches, in microseconds.
 
-The launches are stubbed, and the tensors are small and on the CPU.
+The tensors are small and on the CPU. The launches are first stubbed, and then go through Triton's
+own launcher to a driver that does nothing.
 """
 
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from tabulate import tabulate
-from triton.runtime import JITFunction
 
-from kdkernels.kernels import tuning
+import kdkernels
+from tools.cards import planned_for
+from tools.emulator import emulate
+from tools.traffic import without_launches
 
 from .cases import LOSSES, OURS, Case
-from .compile_only import compile_only
-from .traffic import without_launches
 
 
 def microseconds(case: Case, stub: AbstractContextManager[Any]) -> tuple[float, float]:
@@ -26,7 +25,7 @@ def microseconds(case: Case, stub: AbstractContextManager[Any]) -> tuple[float, 
     layers, loss = case.inputs("cpu"), OURS["functional"][case.loss]
     inputs, upstream = [x for layer in layers for x in layer if x.requires_grad], torch.tensor(0.5)
     forward, backward = [], []
-    with stub, tuning.force(tuning.Settings()):
+    with stub, planned_for("sm_90"), kdkernels.backend("triton"):
         for _ in range(1000):
             start = time.perf_counter()
             value = loss(layers)
@@ -37,18 +36,6 @@ def microseconds(case: Case, stub: AbstractContextManager[Any]) -> tuple[float, 
     return statistics.median(forward) * 1e6, statistics.median(backward) * 1e6
 
 
-@contextmanager
-def up_to_the_driver() -> Iterator[None]:
-    """Also count Triton's own Python, which finds the compiled kernel for the arguments."""
-    run = JITFunction.run
-
-    def find(jit: Any, *args: Any, warmup: bool, **options: Any) -> Any:
-        return run(jit, *args, warmup=True, **options)
-
-    with compile_only(), mock.patch.object(JITFunction, "run", find):
-        yield
-
-
 def main() -> None:
     rows = []
     for loss in LOSSES:
@@ -56,7 +43,7 @@ def main() -> None:
             case = Case(loss, "64x100" if loss == "kd" else "resnet34", most_elements=0)
             stubbed, found = (
                 microseconds(case, without_launches()),
-                microseconds(case, up_to_the_driver()),
+                microseconds(case, emulate(execute=False)),
             )
             rows.append((loss, len(case.sizes()), *stubbed, *found))
     headers = (

@@ -1,26 +1,23 @@
-"""`make report`: write the tables and the chart of the docs from `benchmarks/results`."""
+"""`make report`: write the tables and the chart of the docs from `benchmarks/results`.
 
+A GPU run of `make validate` on the present source is first copied there, under its card's name.
+"""
+
+import argparse
 import json
 import re
+import shutil
+from collections import Counter
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from . import report
+from . import ledger, report, timing, validate
+from .cases import HEADLINE
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
-HEADLINE = [
-    "vid-element resnet50",
-    "vid-channel resnet50",
-    "gram stage1",
-    "gram stage4",
-    "gram-attention resnet50",
-    "kd 256x1000",
-    "attention resnet50",
-]
 
 
 def _counted() -> dict[str, dict]:
@@ -81,6 +78,52 @@ def _wide_summary() -> str:
     return f"{report.describe(machine)}\n\n{tabulate(rows, headers, 'github', floatfmt='.2f')}"
 
 
+def keep(run: Path) -> None:
+    """Copy a run of `make validate` among the results, if it timed anything on a GPU."""
+    speed = report.rows(run / "speed.jsonl")
+    if speed and " CPU, " not in speed[0]["device"]:
+        folder = RESULTS / "gpu" / re.sub(r"\W+", "-", speed[0]["device"]).lower()
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(run, folder, ignore=shutil.ignore_patterns("log.txt"))
+
+
+def _gpu_runs() -> list[Path]:
+    return sorted(each.parent for each in RESULTS.glob("gpu/*/speed.jsonl"))
+
+
+def _verdicts(run: Path) -> dict[str, str]:
+    return {each.name: ledger.verdict(run / "tests.jsonl", each.name) for each in _stages(run)}
+
+
+def _stages(run: Path) -> list[validate.Stage]:
+    return [each for each in validate.stages(run, tiny=False) if not each.preparation]
+
+
+def _gpu_status() -> str:
+    sentences = []
+    for run in _gpu_runs():
+        machine, comparisons = report.read(run / "speed.jsonl")
+        losses = [each for each in comparisons if each.level == "loss" and each.best]
+        states = Counter(verdict.split()[0].lower() for verdict in _verdicts(run).values())
+        checks = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+        sentences.append(f"**The kernels have run on: {machine['device']}.** Stages: {checks}.")
+        if mean := report.geometric_mean(losses, "best"):
+            sentences.append(
+                f"Over {len(losses)} cases, their speed is {mean:.2f}x the best alternative's."
+            )
+    return "\n".join(sentences) or "**The kernels have not been run or timed on a GPU.**"
+
+
+def _gpu_tables() -> str:
+    parts = []
+    for run in _gpu_runs():
+        parts.append(report.table(run / "speed.jsonl"))
+        if (run / "cold.jsonl").exists():
+            parts.append(report.cold_table(run / "cold.jsonl"))
+        parts.append(tabulate(_verdicts(run).items(), ("stage", "verdict"), "github"))
+    return "\n\n".join(parts) or "There is no GPU run yet."
+
+
 def filled(page: Path) -> str:
     """The page, with each `<!-- name -->` ... `<!-- end -->` block made afresh."""
     blocks = {
@@ -89,6 +132,9 @@ def filled(page: Path) -> str:
         "counted": _counted_table,
         "cpu-main": lambda: report.table(RESULTS / "cpu-main.jsonl"),
         "cpu-wide": _wide_summary,
+        "gpu-status": _gpu_status,
+        "gpu": _gpu_tables,
+        "cold-start": lambda: report.cold_table(RESULTS / "cpu-cold.jsonl"),
         "host": lambda: (RESULTS / "host.md").read_text().strip(),
     }
     return re.sub(
@@ -100,6 +146,8 @@ def filled(page: Path) -> str:
 
 
 def chart(path: Path) -> None:
+    from matplotlib.figure import Figure  # the tables alone do not need it
+
     counted, figure = _counted(), Figure((7, 3.2), dpi=110, layout="constrained")
     axes = figure.subplots()
     for shift, side, label, colour in (
@@ -128,6 +176,10 @@ def chart(path: Path) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    latest = ROOT / "runs" / "validate" / timing.source_digest()
+    parser.add_argument("run", type=Path, nargs="?", default=latest, help="the run's folder")
+    keep(parser.parse_args().run)
     for page in PAGES:
         page.write_text(filled(page))
     chart(ROOT / "docs" / "traffic.png")

@@ -26,13 +26,21 @@ class Comparison(NamedTuple):
     memory: float | None  # eager's peak over ours
 
 
+def rows(path: Path) -> list[dict[str, Any]]:
+    """The machine, and then the results, as far as a run has got."""
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+
 def read(path: Path) -> tuple[dict[str, Any], list[Comparison]]:
-    machine, *rows = map(json.loads, path.read_text().splitlines())
+    """A case that lacks our own time is left out, and any other missing row leaves a gap."""
+    machine, *results = rows(path)
     cases: dict[tuple[str, str, int], dict[str, Any]] = defaultdict(dict)
-    for row in rows:
+    for row in results:
         cases[row["level"], row["case"], row["batch"]][row["contender"]] = row
     return machine, [
-        _compare(key, each, machine["copy_bytes_per_second"]) for key, each in cases.items()
+        _compare(key, each, machine["copy_bytes_per_second"])
+        for key, each in cases.items()
+        if any(name.startswith("ours") and not name.endswith("graph") for name in each)
     ]
 
 
@@ -40,7 +48,8 @@ def _compare(key: tuple[str, str, int], rows: dict[str, Any], bandwidth: float) 
     times = {name: statistics.median(row["microseconds"]) for name, row in rows.items()}
     graphs = {name: times.pop(name) for name in list(times) if name.endswith("graph")}
     ours = {name: times.pop(name) for name in list(times) if name.startswith("ours")}
-    first, time = next(iter(ours.items()))
+    first = "ours functional" if "ours functional" in ours else next(iter(ours))
+    time = ours[first]
 
     def ratio(theirs: list[float], own: float | None = time) -> float | None:
         return min(theirs) / own if theirs and own else None
@@ -66,7 +75,8 @@ def geometric_mean(comparisons: list[Comparison], field: str) -> float | None:
 
 
 def describe(machine: dict[str, Any]) -> str:
-    versions = f"torch {machine['torch']}, Triton {machine['triton']}, commit {machine['commit']}"
+    code = f"commit {machine['commit']}" if machine["commit"] else f"source {machine['source']}"
+    versions = f"torch {machine['torch']}, Triton {machine['triton']}, {code}"
     bandwidth = machine["copy_bytes_per_second"] / 1e9
     return f"{machine['device']}; {versions}; a copy moves {bandwidth:.0f} GB/s."
 
@@ -91,6 +101,17 @@ def table(path: Path) -> str:
     )
     formats = ("", "", "", ".0f", *[".2f"] * 5, ".0%", ".1f")
     return f"{describe(machine)}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt=formats)}"
+
+
+def cold_table(path: Path) -> str:
+    machine, *results = rows(path)
+    seconds = {(row["case"], row["contender"]): row["seconds"] for row in results}
+    table = [
+        (case, seconds.get((case, "ours functional")), seconds.get((case, "eager compile")))
+        for case in dict.fromkeys(row["case"] for row in results)
+    ]
+    headers = "case", "first step, ours, s", "first step, torch.compile, s"
+    return f"{describe(machine)}\n\n{tabulate(table, headers, 'github', floatfmt='.1f')}"
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 import kdkernels
-from kdkernels.kernels import tuning
+from kdkernels.kernels.runtime import tuning
 
-from . import timing
+from . import report, timing
 from .cases import OURS, Case, step
 
 STREAMING = [("vid-channel", "resnet50"), ("vid-element", "resnet50"), ("attention", "resnet50")]
@@ -31,15 +31,17 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--tiny", action="store_true", help="small shapes, to try the script")
     options = parser.parse_args()
-    options.file.unlink(missing_ok=True)
+    done = [(row["case"], row["change"]) for row in report.rows(options.file)[1:]]
     default = tuning.settings_for(torch.empty(0, device=timing.DEVICE).device)
-    for loss, shapes in STREAMING + GRAMS + LOGITS:
+    for loss, shapes in (STREAMING + GRAMS + LOGITS)[: 1 if options.tiny else None]:
         changes = [
             {name: value} for name, values, on in SWEEPS if (loss, shapes) in on for value in values
         ]
         case = Case(loss, ("7x1001" if loss == "kd" else "1x24x13x17") if options.tiny else shapes)
         run = functools.partial(step, OURS["functional"][loss], case.inputs(timing.DEVICE))
         for change in [{}, *changes[: 1 if options.tiny else None]]:
+            if (case.name, change) in done:
+                continue
             with kdkernels.backend("triton"), tuning.force(default._replace(**change)):
                 timed = timing.round_of([run], graph=timing.DEVICE == "cuda")
                 times = [1e6 * timing.seconds(timed) for _ in range(1 if options.tiny else 10)]

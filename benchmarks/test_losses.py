@@ -20,7 +20,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             names += [f"{name} compile" for name in ("eager", "bmm") if name in names][
                 : 1 + (case.loss == "nst")
             ]
-        if timing.DEVICE == "cuda":
+        if timing.DEVICE == "cuda" and not metafunc.config.getoption("warm"):
             names += [
                 f"{name} graph" for name in names if name == "ours functional" or "compile" in name
             ]
@@ -32,6 +32,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def _inputs(case: Case) -> list[Layers]:
     torch.manual_seed(0)
     torch.compiler.reset()
+    torch.cuda.empty_cache()
     return [
         case.inputs(timing.DEVICE)
         for _ in range(timing.copies_past_the_cache(2 * case.map_bytes()))

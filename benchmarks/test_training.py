@@ -7,17 +7,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision import models
 
 from kdkernels import Distiller, VIDLoss, reference, terms
 from kdkernels.compat import repdistiller
+from tools import peer_formulas as formulas
 
-from . import formulas
 from .timing import DEVICE
 
 Measure = Callable[..., None]
 ON_GPU = DEVICE == "cuda"
 STAGES = ["layer3", "layer4"]
+
+
+@pytest.fixture(autouse=True)
+def after_the_headline(pytestconfig: pytest.Config) -> None:
+    if pytestconfig.getoption("suite") == "headline":
+        pytest.skip("in the main suite")
 
 
 def autocast() -> torch.autocast:
@@ -99,6 +104,7 @@ def test_training_step(
     if "+" not in names and size != "wide":
         pytest.skip("in the wide suite")
     batch, side = (2, 32) if size == "tiny" else (256, 224) if ON_GPU else (8, 112)
+    models = pytest.importorskip("torchvision.models")
     torch.manual_seed(0)
     teacher, student = (make().to(DEVICE) for make in (models.resnet34, models.resnet18))
     images = torch.randn(batch, 3, side, side, device=DEVICE)

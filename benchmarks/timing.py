@@ -1,6 +1,7 @@
 """Runs a step so that its time means something, and records the result."""
 
 import functools
+import hashlib
 import json
 import math
 import subprocess
@@ -12,9 +13,8 @@ from typing import Any
 import cpuinfo
 import torch
 
-from kdkernels import check
-
-from .traffic import count_traffic
+from kdkernels.cli import check
+from tools.traffic import count_traffic
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Step = Callable[[], Any]
@@ -70,22 +70,32 @@ def peak_bytes(step: Step) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
+def source_digest() -> str:
+    """Names the package's code where there is no git to name it."""
+    root = Path(__file__).parents[1]
+    files = sorted([*root.glob("kdkernels/**/*.py"), *root.glob("kernels/**/*.py")])
+    own = [file for file in files if not file.is_relative_to(root / "kdkernels" / "kernels")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in own)).hexdigest()[:8]
+
+
 @functools.cache
 def machine() -> dict[str, Any]:
     """The hardware, the versions, the commit, and the bytes a second that a copy moves."""
     source = torch.ones(2**28 if DEVICE == "cuda" else 2**26, device=DEVICE)
     target = torch.empty_like(source)
     copy = round_of([lambda: target.copy_(source)] * 4)
-    described = subprocess.run(
-        ["git", "describe", "--always", "--dirty"], capture_output=True, text=True
-    )
     found: dict[str, Any] = dict(check.environment(torch.device(DEVICE)))
     if DEVICE == "cpu":
         found["device"] = (
             f"{cpuinfo.get_cpu_info()['brand_raw']} CPU, {torch.get_num_threads()} threads"
         )
     bandwidth = 8 * source.nbytes / min(seconds(copy) for _ in range(3))
-    return found | {"commit": described.stdout.strip(), "copy_bytes_per_second": round(bandwidth)}
+    commit = subprocess.getoutput("git describe --always --dirty 2>/dev/null")
+    return found | {
+        "commit": commit,
+        "source": source_digest(),
+        "copy_bytes_per_second": round(bandwidth),
+    }
 
 
 def record(path: Path, **row: Any) -> None:

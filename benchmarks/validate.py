@@ -1,65 +1,110 @@
-"""`python -m benchmarks.validate`: correctness, then benchmarks, then a sweep of the settings.
+"""`make validate`: test and time the kernels on a GPU, with the most telling results first.
 
-Each stage has a time limit, and together they stay under eight minutes. Raw results are
-written as they come. Without a GPU it runs at tiny sizes, which shows only that it runs.
+It installs nothing, writes each result as it comes, and stops when its minutes are spent. Run it
+again to go on. Results go to a folder named after the source, so a change starts a new one.
+Without a GPU it runs at tiny sizes, which shows only that it runs.
 """
 
 import argparse
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
-from . import report, timing
+from . import ledger, report, timing
+
+
+class Stage(NamedTuple):
+    name: str
+    command: list[str]  # for `python -m`
+    preparation: bool = False  # only fills the compilers' caches, so it may fail
+
+
+def stages(folder: Path, tiny: bool) -> list[Stage]:
+    cores = len(os.sched_getaffinity(0))
+
+    def tests(name: str, *arguments: str, workers: int = 12, preparation: bool = False) -> Stage:
+        plugin = "-pbenchmarks.ledger", f"--ledger={folder / 'tests.jsonl'}", f"--stage={name}"
+        parallel = f"-n{min(cores, workers) if workers > 1 and not tiny else 0}"
+        return Stage(
+            name, ["pytest", "-q", "--tb=short", parallel, *plugin, *arguments], preparation
+        )
+
+    def timed(name: str, *options: str) -> list[Stage]:
+        options = "benchmarks", "--benchmark-quiet", f"--results={folder / 'speed.jsonl'}", *options
+        # Four at a time leave each room for eager PyTorch's largest temporaries.
+        warm = tests(f"compile for {name}", *options, "--warm", workers=4, preparation=True)
+        return [*[warm] * (not tiny), tests(name, *options, workers=1)]
+
+    check, on_gpu = "tests/cli/test_check.py", "tests/contract/test_on_gpu.py"
+    if tiny:
+        return [
+            tests("accuracy", check, "-k", "test_case and kd_loss"),
+            *timed("headline speed", "--suite=tiny", "--no-compile", "-k", "test_loss"),
+            Stage("settings", ["benchmarks.sweep", str(folder / "sweep.jsonl"), "--tiny"]),
+        ]
+    return [
+        tests("accuracy", check, "tests/kernels/test_compiled_values.py", "-m", "not sweep"),
+        *timed("headline speed", "--suite=headline"),
+        tests("graphs and streams", on_gpu, "-k", "not past_the_limits"),
+        tests("past 2**31 elements", on_gpu, "-k", "past_the_limits", workers=1),
+        *timed("other speed", "--suite=rest"),
+        Stage("cold start", ["benchmarks.cold_start", str(folder / "cold.jsonl")]),
+        tests("real shapes", "tests/kernels/test_compiled_values.py", "-m", "sweep"),
+        tests("contract", "tests/contract", "tests/losses", "-m", "not gpu", "-k", "not torch"),
+        Stage("settings", ["benchmarks.sweep", str(folder / "sweep.jsonl")]),
+    ]
+
+
+def run(stage: Stage, folder: Path, seconds: float) -> int | None:
+    """Return its exit status, or None if the time ran out."""
+    interpret = {"TRITON_INTERPRET": "1"} if timing.DEVICE == "cpu" else {}
+    with (folder / "log.txt").open("a") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-m", *stage.command],
+            stdout=log,
+            stderr=log,
+            env=os.environ | interpret,
+            start_new_session=True,
+        )
+        try:
+            return process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its workers, which hold the card
 
 
 def main() -> int:
+    """Exit with 0 if all passed, 1 if anything failed, and 2 if there is more to run."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/validate"))
-    out, tiny = parser.parse_args().out, timing.DEVICE == "cpu"
-    out.mkdir(parents=True, exist_ok=True)
-    speed, workers = out / "speed.jsonl", f"-n{min(os.cpu_count() or 1, 12)}"
-    contract = ["tests/test_contract_on_gpu.py", "tests/test_contract.py"]
-    chosen = (
-        "(on_gpu and not elements and not compile) or (upstream and kd)"
-        if tiny
-        else "(on_gpu and not elements and not compile) or upstream"
-    )
-    sizes = ["--suite=tiny", "--no-compile"] if tiny else []
-    stages = [
-        ("check", 80, ["kdkernels", "check"]),
-        ("contract", 80, ["pytest", "-q", "-n0" if tiny else workers, *contract, "-k", chosen]),
-        (
-            "speed",
-            230,
-            ["pytest", "-q", "benchmarks", "--benchmark-quiet", f"--results={speed}", *sizes],
-        ),
-        ("sweep", 80, ["benchmarks.sweep", str(out / "sweep.jsonl"), *["--tiny"] * tiny]),
-    ]
-    unfinished = []
-    for name, limit, command in stages:
-        interpret = {"TRITON_INTERPRET": "1"} if tiny and name == "sweep" else {}
-        start, log = time.monotonic(), out / f"{name}.log"
-        with log.open("w") as file:
-            try:
-                status = subprocess.run(
-                    [sys.executable, "-m", *command],
-                    stdout=file,
-                    stderr=subprocess.STDOUT,
-                    env=os.environ | interpret,
-                    timeout=None if tiny else limit,
-                ).returncode
-                outcome = "FAILED" if status else "done"
-            except subprocess.TimeoutExpired:
-                outcome = "ran out of time; what it compiled is cached, so run this again"
-        print(f"{name}: {outcome} ({time.monotonic() - start:.0f} s, {log})", flush=True)
-        unfinished += [name] * (outcome != "done")
-        if outcome == "FAILED" and name in ("check", "contract"):
-            return 1  # the time of a wrong kernel means nothing
-    if speed.exists():
-        print(report.table(speed))
-    return 1 if unfinished else 0
+    parser.add_argument("--minutes", type=float, default=9)
+    options = parser.parse_args()
+    end, folder = time.monotonic() + 60 * options.minutes, options.out / timing.source_digest()
+    folder.mkdir(parents=True, exist_ok=True)
+    outcomes, verdicts = folder / "tests.jsonl", {}
+    for stage in stages(folder, tiny=timing.DEVICE == "cpu"):
+        finished = ledger.read(outcomes, stage.name).get(ledger.FINISHED)
+        if finished != "passed" and time.monotonic() < end:
+            status = run(stage, folder, end - time.monotonic())
+            # pytest ends with 5 when an earlier run has left it nothing to do.
+            passed = status in (0, 5) or stage.preparation
+            outcome = "unfinished" if status is None else "passed" if passed else "failed"
+            ledger.write(outcomes, stage.name, ledger.FINISHED, outcome)
+        if not stage.preparation:
+            verdicts[stage.name] = ledger.verdict(outcomes, stage.name)
+            print(f"{stage.name}: {verdicts[stage.name]}", flush=True)
+    if (folder / "speed.jsonl").exists():
+        print(f"\n{report.table(folder / 'speed.jsonl')}")
+    states = {verdict.split()[0] for verdict in verdicts.values()}
+    print(f"\nThe results are in {folder}.{' Run this again to go on.' * ('unfinished' in states)}")
+    return 1 if "FAILED" in states else 2 if "unfinished" in states else 0
 
 
 if __name__ == "__main__":

@@ -1,19 +1,29 @@
-"""The same tests run the kernels on a GPU if there is one, and on the interpreter if not."""
+"""The same tests run the kernels on a GPU if there is one, and on the interpreter if not.
 
+With KDKERNELS_EMULATE=sm_90 they run that card's compiled code on the emulator. The choice is
+made here, for the whole process, because Triton reads TRITON_INTERPRET when it is imported.
+"""
+
+import contextlib
 import os
+
+EMULATED = os.environ.get("KDKERNELS_EMULATE")
+if EMULATED:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the emulator takes the driver's place
 
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+INTERPRETED = not (EMULATED or torch.cuda.is_available())
+os.environ["TRITON_INTERPRET"] = str(int(INTERPRETED))
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import kdkernels
-from benchmarks import traffic
-from kdkernels.kernels import one_pass
-from tests.support import DEVICE
+from kdkernels.cli import accuracy
+from kdkernels.core import backends
+from kdkernels.kernels.runtime import one_pass
+from tools import emulator, traffic
 
 settings.register_profile(
     "seeded",
@@ -26,21 +36,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
-if DEVICE == "cpu":
-    traffic.check_bounds()
+
+_UNMET = {
+    "gpu": not torch.cuda.is_available(),
+    "interpreter": not INTERPRETED,
+    "compiled": INTERPRETED,
+    "emulator": not EMULATED,
+}
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and DEVICE == "cpu":
-        pytest.skip("needs a GPU")
-    if item.get_closest_marker("interpreter") and DEVICE != "cpu":
-        pytest.skip("counts on the interpreter")
+    for marker, unmet in _UNMET.items():
+        if unmet and item.get_closest_marker(marker):
+            pytest.skip(f"needs {marker}")
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def launches():
+    """Fresh state for each test. On the emulator, the launches that the test has made."""
     torch.manual_seed(0)
     one_pass.guess_table.cache_clear()
+    checked = traffic.check_bounds() if INTERPRETED else contextlib.nullcontext()
+    with accuracy.full_precision(), emulator.card(EMULATED) if EMULATED else checked as made:
+        yield made
 
 
 @pytest.fixture
@@ -62,9 +80,16 @@ def kernels(poisoned):
         yield
 
 
-@pytest.fixture(params=["triton", "torch"])
+@pytest.fixture
+def unreadable(monkeypatch):
+    """As on a GPU, on MPS and under torch.compile: the host may not look at a value."""
+    monkeypatch.setattr(backends, "host_can_read", lambda tensor: False)
+
+
+@pytest.fixture(params=["triton"] if EMULATED else ["triton", "torch", "torch-unreadable"])
 def backend(request):
-    if request.param == "triton":
-        request.getfixturevalue("poisoned")
-    with kdkernels.backend(request.param):
-        yield request.param
+    name, _, unreadable = request.param.partition("-")
+    if name == "triton" or unreadable:
+        request.getfixturevalue(unreadable or "poisoned")
+    with kdkernels.backend(name):
+        yield name

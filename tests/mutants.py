@@ -1,5 +1,6 @@
 """`make mutants`: plant one plausible bug at a time in a copy, and see the tests fail."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -8,105 +9,83 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 CONTRACT, VID, KD, GRAM = (
-    "tests/test_contract.py",
-    *(f"tests/functional/test_{name}.py" for name in ("vid", "kd", "gram")),
+    "tests/contract",
+    *(f"tests/losses/test_{name}.py" for name in ("vid", "kd", "gram")),
 )
+EMULATED = "tests/kernels/test_compiled_values.py"
+VARIANTS = "tests/kernels/test_variants.py"
 
-# The bug, its file, the right code, the wrong code, and the tests to run.
-MUTANTS = [
-    (
-        "a stale guess",
-        "kernels/one_pass.py",
-        "used = tl.load(record)",
-        "used = tl.load(entry)",
-        CONTRACT,
-    ),
-    (
-        "a guess never checked",
-        "kernels/one_pass.py",
-        "(used != upstream) | (1 / used != 1 / upstream)",
-        "used != used",
-        CONTRACT,
-    ),
-    (
-        "one upstream for all layers",
-        "kernels/one_pass.py",
-        "layer * request.per_layer",
-        "0",
-        CONTRACT,
-    ),
-    (
-        "a dropped bounds mask",
-        "kernels/vid_kernel.py",
-        "tl.where(present, loss, 0.0)",
-        "loss",
-        CONTRACT,
-    ),
-    (
-        "NaN under weight 0",
-        "kernels/vid_kernel.py",
-        "tl.where(weight == 0, 0.0, value * weight)",
-        "value * weight",
-        VID,
-    ),
-    (
-        "a missing softplus slope",
-        "kernels/vid_kernel.py",
-        "precision) * slope",
-        "precision)",
-        CONTRACT,
-    ),
-    ("32-bit offsets", "kernels/layout.py", "reach < 2**30", "True", CONTRACT),
-    (
-        "a sum not rescaled",
-        "kernels/kd_kernel.py",
-        "t_sum = t_sum * t_fade +",
-        "t_sum = t_sum +",
-        KD,
-    ),
-    ("0 times -inf", "kernels/kd_kernel.py", "tl.where(q == 0, 0.0, q * u)", "q * u", KD),
-    (
-        "mirror tiles not counted",
-        "kernels/gram_tiles.py",
-        "tl.where(i == j, 1.0, 2.0)",
-        "1.0",
-        GRAM,
-    ),
-    (
-        "no exact form",
-        "kernels/gram_thin.py",
-        "terms <= thin.cancellation * squares",
-        "terms >= 0",
-        GRAM,
-    ),
-    (
-        "float16 weights not lifted",
-        "kernels/gram_tiles.py",
-        "16384.0 / tl.maximum(largest, 1e-30)",
-        "1.0 + 0 * largest",
-        GRAM,
-    ),
-    (
-        "a buffer used twice",
-        "kdkernels/autograd.py",
-        "call, ctx.call = ctx.call, None",
-        "call = ctx.call",
-        CONTRACT,
-    ),
-    (
-        "no second derivative",
-        "kdkernels/autograd.py",
-        "call is not None and not torch.is_grad_enabled()",
-        "call is not None",
-        CONTRACT,
-    ),
-]
+# For each file: the bug, the right code, the wrong code, and the tests to run.
+MUTANTS = {
+    "kernels/runtime/one_pass.py": [
+        ("a stale guess", "used = tl.load(record)", "used = tl.load(entry)", CONTRACT),
+        (
+            "a guess never checked",
+            "(used != upstream) | (1 / used != 1 / upstream)",
+            "used != used",
+            CONTRACT,
+        ),
+        ("a record read too early", "            tl.debug_barrier()\n", "", EMULATED),
+    ],
+    "kernels/runtime/launch.py": [
+        ("one upstream for all layers", "slot.layer * per_layer", "0", CONTRACT),
+        ("a grid of two axes", "launch.programs, 1, 1", "launch.programs, 2, 1", CONTRACT),
+    ],
+    "kernels/runtime/layout.py": [
+        (
+            "32-bit offsets for a batch",
+            "col_vector, _has_batch(rows))",
+            "col_vector, False)",
+            CONTRACT,
+        ),
+        ("32-bit offsets in a sample", "reach < 2**30", "True", CONTRACT),
+        ("alignment by the batch", "length //= batch", "pass", VARIANTS),
+    ],
+    "kernels/vid/kernel.py": [
+        ("a dropped bounds mask", "tl.where(present, loss, 0.0)", "loss", CONTRACT),
+        ("NaN under weight 0", "tl.where(weight == 0, 0.0, value * weight)", "value * weight", VID),
+        ("a missing softplus slope", "precision) * slope", "precision)", CONTRACT),
+    ],
+    "kernels/kd/kernel.py": [
+        ("a sum not rescaled", "t_sum = t_sum * t_rescale +", "t_sum = t_sum +", KD),
+        ("0 times -inf", "tl.where(q == 0, 0.0, q * u)", "q * u", KD),
+        ("x / x taken for 1", "s_sum == t_sum, 0.0", "s_sum < 0, 0.0", EMULATED),
+    ],
+    "kernels/gram/tiles.py": [
+        ("mirror tiles not counted", "tl.where(i == j, 1.0, 2.0)", "1.0", GRAM),
+        ("float16 not scaled", "16384.0 / tl.maximum(largest, 1e-30)", "1.0 + 0 * largest", GRAM),
+    ],
+    "kernels/gram/thin.py": [
+        (
+            "a tile overwritten under wgmma",
+            "tl.program_id(0) >= 0",
+            "tl.full((), 1, tl.int1)",
+            EMULATED,
+        ),
+    ],
+    "kernels/gram/exact.py": [
+        ("no exact form", "terms <= plan.cancellation * squares", "terms >= 0", GRAM),
+    ],
+    "kdkernels/core/loss.py": [
+        ("a buffer used twice", "call, ctx.call = ctx.call, None", "call = ctx.call", CONTRACT),
+        (
+            "no second derivative",
+            "call is not None and not torch.is_grad_enabled()",
+            "call is not None",
+            CONTRACT,
+        ),
+    ],
+}
 
 
-def pytest_status(folder, *tests):
-    chosen = "not any_shape and not torch and not grows"
-    command = [sys.executable, "-m", "pytest", "-x", "-q", *tests, "-k", chosen]
-    return subprocess.run(command, cwd=folder, capture_output=True).returncode
+def pytest_status(folder, tests):
+    """Only tests that `make test` runs, and of those the quick ones on the kernels."""
+    chosen = "-m", "not sweep", "-k", "not (any_shape or torch or grows or sharded)"
+    emulate = {"KDKERNELS_EMULATE": "sm_90"} if tests in (EMULATED, VARIANTS) else {}
+    command = [sys.executable, "-m", "pytest", "-x", "-q", "-n", "auto", tests, *chosen]
+    environment = os.environ | emulate | {"PYTHONPATH": str(folder)}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    return done.returncode, "\nFAILED " in done.stdout
 
 
 def is_caught(file, right, wrong, tests):
@@ -116,14 +95,16 @@ def is_caught(file, right, wrong, tests):
         source = (copy / file).read_text()
         assert source.count(right) == 1, f"{file} no longer has {right!r} exactly once"
         (copy / file).write_text(source.replace(right, wrong))
-        return pytest_status(copy, tests) == 1
+        return pytest_status(copy, tests)[1]
 
 
 if __name__ == "__main__":
-    assert pytest_status(ROOT, CONTRACT, VID, KD, GRAM) == 0, "the tests fail with no bug planted"
+    planted = [(file, *mutant) for file, mutants in MUTANTS.items() for mutant in mutants]
+    for tests in {each[-1] for each in planted}:
+        assert pytest_status(ROOT, tests)[0] == 0, f"{tests} fails with no bug planted"
     caught = 0
-    for name, *mutant in MUTANTS:
-        caught += (found := is_caught(*mutant))
+    for file, name, *mutant in planted:
+        caught += (found := is_caught(file, *mutant))
         print(f"{'caught' if found else 'SURVIVED':8}  {name}", flush=True)
-    print(f"{caught} of {len(MUTANTS)} caught")
-    sys.exit(caught < len(MUTANTS))
+    print(f"{caught} of {len(planted)} caught")
+    sys.exit(caught < len(planted))

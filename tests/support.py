@@ -1,10 +1,13 @@
 """Inputs and assertions that the tests share."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
 
-from kdkernels import accuracy
+from kdkernels.cli import accuracy
 
 ROOT = Path(__file__).parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -81,3 +84,24 @@ def gram_distance(name, student, teacher):
     first, second = matrix(student), matrix(teacher)
     distances = (first - second).norm(dim=1) / torch.maximum(first.norm(dim=1), second.norm(dim=1))
     return max(distances.nan_to_num(1).min().item(), 1e-12)
+
+
+def meta(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def python(*arguments, cwd, path=ROOT):
+    environment = {
+        key: value
+        for key, value in os.environ.items()
+        if not key.startswith(("TRITON_INTERPRET", "PYTEST_"))
+    }
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env=environment | {"PYTHONPATH": str(path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-from torchvision import models
 
 import kdkernels
 from benchmarks import publish
@@ -19,6 +18,7 @@ def python_blocks(page):
 
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page):
+    models = pytest.importorskip("torchvision.models")
     names = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "kdkernels": kdkernels}
     names |= {name: torch.randn(2, 3, 4) for name in ("mean", "raw_var", "teacher")}
     names |= {"images": torch.randn(2, 3, 64, 64), "labels": torch.tensor([1, 2])}

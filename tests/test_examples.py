@@ -6,12 +6,11 @@ import sys
 
 import pytest
 import torch
-import transformers
-from torchvision import models
-from torchvision.utils import save_image
 
-from examples import bert, images
 from tests.support import DEVICE, ROOT
+
+transformers, torchvision = map(pytest.importorskip, ["transformers", "torchvision"])
+bert, images = map(pytest.importorskip, ["examples.bert", "examples.images"])
 
 
 @pytest.fixture
@@ -20,7 +19,9 @@ def options(tmp_path):
         for name in ("cat", "dog"):
             (tmp_path / split / name).mkdir(parents=True)
             for k in range(4):
-                save_image(torch.rand(3, 20, 24), tmp_path / split / name / f"{k}.png")
+                torchvision.utils.save_image(
+                    torch.rand(3, 20, 24), tmp_path / split / name / f"{k}.png"
+                )
     sizes = ["--epochs=2", "--batch=4", "--size=32", "--workers=0"]
     return [f"--data={tmp_path}", "--teacher=test_resnet", "--untrained-teacher", *sizes]
 
@@ -66,7 +67,9 @@ def test_under_torchrun(options, tmp_path):
     command = [*launcher, ROOT / "examples/images.py", "gram", *options, f"--out={tmp_path}"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(command, check=True, env=environment, timeout=300)
-    models.mobilenet_v2(num_classes=2).load_state_dict(torch.load(tmp_path / "student.pt"))
+    torchvision.models.mobilenet_v2(num_classes=2).load_state_dict(
+        torch.load(tmp_path / "student.pt")
+    )
 
 
 def test_bert(tmp_path, monkeypatch, capsys):

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import kdkernels
-from benchmarks import formulas
-from benchmarks.traffic import count_traffic, without_launches
 from kdkernels import functional, reference
 from kdkernels.compat import repdistiller, zoo
+from kdkernels.kernels.runtime import tuning
 from tests.support import DEVICE, LAYOUTS, assert_near, features, learned, signed
+from tools import peer_formulas as formulas
+from tools.traffic import count_traffic, without_launches
 
 LISTED = {
     "at": (repdistiller.Attention(), reference.attention_transfer_loss),
@@ -26,7 +27,7 @@ def test_float16_grams_do_not_overflow(backend):
     student = torch.full((1, 2, 56, 56), 5.0, dtype=torch.float16, device=DEVICE)
     assert functional.gram_loss(student, student * 0).item() == pytest.approx(12.5**2)
     pair = [signed(3, 64, 32, 32, dtype=torch.float16) * 2 + shift for shift in (0, 1)]
-    with kdkernels.kernels.tuning.force(kdkernels.kernels.tuning.Settings(multiprocessors=2)):
+    with tuning.force(tuning.Settings(multiprocessors=2)):
         (got,) = repdistiller.Similarity()(pair[:1], pair[1:])
     assert_near(got[0], reference.similarity_loss(*(x.double() for x in pair)), 1e-3)
 

@@ -6,6 +6,8 @@ from collections import OrderedDict
 import pytest
 import torch
 from torch import nn
+
+pytest.importorskip("torchdistill")
 from torchdistill.common.main_util import import_dependencies
 from torchdistill.core.distillation import DistillationBox
 from torchdistill.losses.registry import get_mid_level_loss

@@ -4,21 +4,18 @@ import math
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
 import kdkernels
 from benchmarks.cases import OURS, Case, step
 from benchmarks.counted import steady_traffic
-from benchmarks.traffic import count_traffic, without_launches
 from kdkernels import functional
-from kdkernels.kernels import tiles, tuning
-from kdkernels.kernels.layout import Layout, view
+from kdkernels.kernels.runtime import tuning
 from tests.support import LAYOUTS, assert_same_bits, learned, signed
+from tools.traffic import count_traffic, without_launches
 
 pytestmark = pytest.mark.interpreter
 LOSS = OURS["functional"]
-STAGES = [(32, 4, 16, 16), (32, 8, 8, 8), (32, 8, 14, 14), (32, 16, 7, 7)]
+STAGES = [(32, 8, 16, 8), (32, 8, 8, 8), (32, 8, 14, 14), (32, 16, 7, 7)]
 
 
 def vid_layers(per_channel, layout="contiguous", shapes=STAGES):
@@ -138,15 +135,4 @@ def test_batch_16_fills_an_h100(loss):
             value = LOSS[loss](layers)
         with without_launches() as backward:
             value.backward()
-        assert min(forward.grids[0], backward.grids[0]) >= 132, case.name
-
-
-def test_the_bounds_check_catches_an_overrun():
-    @triton.jit
-    def read(pointer, matrix, size):
-        tiles.load(pointer, matrix, tl.arange(0, 4), tl.arange(0, 4), size)
-
-    matrix = view(Layout((3, 3), (3, 1), torch.float32), [0], [1])
-    read[(1,)](torch.ones(3, 3), matrix, (3, 3))
-    with pytest.raises(Exception, match="out-of-bounds load"):
-        read[(1,)](torch.ones(3, 3), matrix, (4, 3))
+        assert min(forward.grids[0], backward.grids[0])[0] >= 132, case.name

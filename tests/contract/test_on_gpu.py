@@ -1,10 +1,12 @@
 """The part of the contract that only a GPU can show."""
 
+import gc
+
 import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from tests.contract import LOSSES, gradients, inputs, tensors
+from tests.contract.losses import LOSSES, gradients, inputs, tensors
 from tests.support import assert_accurate, assert_near, assert_same_bits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("loss", LOSSES.values(), ids=list(LOSSES))]
@@ -67,14 +69,19 @@ def test_no_synchronisation(loss):
     assert all(x.grad.isfinite().all() for x in inputs(arguments))
 
 
+@pytest.mark.xdist_group("most of the card")
 @pytest.mark.parametrize("copies", ["samples", "elements"])
 def test_sizes_past_the_limits_of_a_grid_and_of_int32(loss, copies):
     """A batch repeated has the batch's mean, and its gradient shared among the copies."""
-    if loss.name in ("similarity_loss", "fsp_loss") or torch.cuda.mem_get_info()[0] < 48 * 2**30:
+    gc.collect()
+    torch.cuda.empty_cache()  # what earlier tests left in the allocator is not in use
+    if not loss.batchwise or torch.cuda.mem_get_info()[0] < 48 * 2**30:
         pytest.skip("needs 48 GiB, and memory in step with the batch")
-    shape = loss.shape if copies == "samples" else (2, 64 * loss.shape[1], 16, 16)
+    shape = loss.shape if copies == "samples" else (2, 384, 16, 16)
     small = loss.make(torch.bfloat16, shape)
-    times = 40_000 if copies == "samples" else 2**31 // small[-1].numel() + 1
+    times = (
+        40_000 if copies == "samples" else 2**31 // min(x.numel() for x in small if x.ndim == 4) + 1
+    )
     large = tree_map(
         lambda x: (
             x.detach().repeat(times, 1, 1, 1).requires_grad_(x.requires_grad) if x.ndim == 4 else x

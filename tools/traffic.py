@@ -3,7 +3,6 @@
 Kernel traffic needs TRITON_INTERPRET=1, and relies on Triton's internals.
 """
 
-import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +14,13 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from triton.runtime import interpreter
+from triton.runtime import KernelInterface, interpreter
 
 import kdkernels
-from kdkernels.kernels import launch
-from kdkernels.kernels.interpreter import wrap
+from kdkernels.kernels.runtime import launch
+from kdkernels.kernels.runtime.interpreter import wrapped
+
+from .cards import fresh_schedules
 
 
 @dataclass
@@ -28,19 +29,27 @@ class Traffic:
     bytes: int = 0  # every lane of every load and store
     distinct_bytes: int = 0  # as if a cache held what a launch has already read
     peak_bytes: int = 0  # allocated at once, beyond what existed before
-    grids: list[int] = field(default_factory=list)
+    grids: list[tuple[int, ...]] = field(default_factory=list)
 
 
+_checking: dict[type, bool] = {}  # so that a block within a block counts once
 _counters: list[Traffic] = []
 _storages: dict[tuple[int, int], np.ndarray] = {}  # of the running launch: bytes read so far
 
 
-@functools.cache
-def check_bounds() -> None:
-    """From now on, an interpreted access outside its arguments' storage raises."""
-    wrap(interpreter.InterpreterBuilder, "create_masked_load", _load)
-    wrap(interpreter.InterpreterBuilder, "create_masked_store", _store)
-    wrap(interpreter.GridExecutor, "__call__", _launch)
+@contextmanager
+def check_bounds() -> Iterator[None]:
+    """In the block, an interpreted access outside its arguments' storage raises."""
+    if interpreter.GridExecutor in _checking:
+        yield
+        return
+    with (
+        wrapped(interpreter.InterpreterBuilder, "create_masked_load", _load),
+        wrapped(interpreter.InterpreterBuilder, "create_masked_store", _store),
+        wrapped(interpreter.GridExecutor, "__call__", _launch),
+        mock.patch.dict(_checking, {interpreter.GridExecutor: True}),
+    ):
+        yield
 
 
 def _launch(original: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,28 +133,31 @@ class _Operators(TorchDispatchMode):
 @contextmanager
 def count_traffic() -> Iterator[Traffic]:
     """Count PyTorch's operators and the interpreted kernels in the block."""
-    check_bounds()
     _counters.append(Traffic())
     try:
-        with _Operators(_counters[-1]):
+        with check_bounds(), _Operators(_counters[-1]):
             yield _counters[-1]
     finally:
         _counters.pop()
 
 
-class _Unlaunched:
+class _Unlaunched(KernelInterface):
     def __init__(self, traffic: Traffic) -> None:
         self.traffic = traffic
 
-    def __getitem__(self, grid: tuple[int]) -> Any:
-        self.traffic.launches += 1
-        self.traffic.grids.append(grid[0])
-        return lambda *args, **kwargs: None
+    def run(self, *args: Any, grid: tuple[int, ...], warmup: bool, **options: Any) -> None:
+        if not warmup:
+            self.traffic.launches += 1
+            self.traffic.grids.append(grid)
 
 
 @contextmanager
 def without_launches(traffic: Traffic | None = None) -> Iterator[Traffic]:
     """Send losses to the kernels' launchers, which only count. Any size works on meta tensors."""
     stub = _Unlaunched(traffic or Traffic())
-    with mock.patch.multiple(launch, _kd_layers=stub, _kd_finish=stub), kdkernels.backend("triton"):
+    with (
+        fresh_schedules(),
+        mock.patch.multiple(launch, _run_body=stub, kdkernels_add_up=stub),
+        kdkernels.backend("triton"),
+    ):
         yield stub.traffic

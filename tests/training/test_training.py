@@ -3,7 +3,6 @@
 import copy
 import io
 
-import lightning
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import kdkernels
 from kdkernels import Distiller, terms
-from tests.distiller.models import Images, Tokens, every_term, images
 from tests.support import DEVICE, assert_near, assert_same_bits
+from tests.training.models import Images, Tokens, every_term, images
 
 
 def distil(norm=True):
@@ -102,6 +101,8 @@ def test_torch_compile_makes_one_graph_for_all_steps(backend):
 
 @pytest.mark.filterwarnings("ignore")
 def test_lightning(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -179,7 +180,7 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     torch.save(train_tokens(rank), f"{folder}/{rank}.pt")
     with pytest.raises(RuntimeError, match="differ in shape"):
-        kdkernels.distributed.whole_batch(torch.ones(2, 3 + rank))
+        kdkernels.training.distributed.whole_batch(torch.ones(2, 3 + rank))
     dist.barrier()
     dist.destroy_process_group()
 

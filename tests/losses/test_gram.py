@@ -5,7 +5,8 @@ import torch
 
 import kdkernels
 from kdkernels import functional, reference
-from kdkernels.kernels import tuning
+from kdkernels.cli import accuracy
+from kdkernels.kernels.runtime import tuning
 from tests.support import (
     DEVICE,
     DTYPES,
@@ -62,9 +63,9 @@ def test_similarity_over_several_tiles(dtype, settings, kernels):
 @pytest.mark.parametrize("shapes", [((5, 6), (3, 4)), ((2, 2), (3, 3)), ((3, 3), (1, 2))])
 @pytest.mark.parametrize("dtypes", [DTYPES[:1] * 2, DTYPES[1:2] * 2, DTYPES[1::-1], DTYPES[1:]])
 def test_other_positions_and_dtypes_in_the_teacher(name, shapes, dtypes, backend):
-    check(
-        name, *(features(2, 40, *shape, dtype=d) for shape, d in zip(shapes, dtypes, strict=True))
-    )
+    pair = [features(2, 40, *shape, dtype=d) for shape, d in zip(shapes, dtypes, strict=True)]
+    with tuning.force(tuning.Settings(gram_tile=16)):
+        check(name, *pair)
 
 
 def _hard_pairs(shape):
@@ -94,7 +95,8 @@ def _hard_pairs(shape):
 @pytest.mark.parametrize("shape", [(1, 24, 200), (1, 128, 30)], ids=["direct", "thin"])
 @pytest.mark.parametrize("pair", list(_hard_pairs((1, 2, 2))))
 def test_features_that_cancel(name, dtype, shape, pair, backend):
-    check(name, *(x.to(dtype) for x in _hard_pairs(shape)[pair]))
+    with tuning.force(tuning.Settings(gram_tile=32 if shape[1] > shape[2] else 128)):
+        check(name, *(x.to(dtype) for x in _hard_pairs(shape)[pair]))
 
 
 @pytest.mark.parametrize("name", GRAMS)
@@ -114,7 +116,7 @@ def test_tokens_as_a_transposed_view_beside_contiguous_features(name, backend):
     check(name, LAYOUTS["channels_last"](features(3, 32, 8)), features(3, 32, 8))
 
 
-@pytest.mark.parametrize("shape", [(2, 6, 9), (2, 16, 3)])
+@pytest.mark.parametrize("shape", [(2, 6, 9), (2, 260, 3)])
 def test_an_all_zero_sample_gets_no_gradient(shape, backend):
     student, teacher = signed(*shape), signed(*shape)
     student[0] = 0
@@ -124,13 +126,26 @@ def test_an_all_zero_sample_gets_no_gradient(shape, backend):
     assert_near(loss, (1 + reference.gram_attention_loss(student[1:], teacher[1:])) / 2)
 
 
-@pytest.mark.interpreter
-def test_tf32_only_when_torch_allows_it(kernels, request):
+def test_tf32_only_for_float32_and_when_torch_allows_it(kernels):
     student, teacher = learned(features(2, 16, 40)), features(2, 16, 40)
-    assert kdkernels.accuracy.errors("gram_loss", student, teacher).loss < 1e-5
-    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
-    torch.set_float32_matmul_precision("high")
-    assert 1e-5 < kdkernels.accuracy.errors("gram_loss", student, teacher).loss < 1e-2
+    assert accuracy.errors("gram_loss", student, teacher).loss < 1e-5
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    assert 1e-5 < accuracy.errors("gram_loss", student, teacher).loss < 1e-2
+    near = learned((teacher * (1 + 0.03 * signed(2, 16, 40))).half())
+    assert_accurate("nst_loss", near, teacher.half())
+
+
+@pytest.mark.parametrize("size", [1e-8, 1e-14])
+@pytest.mark.parametrize("shape", [(2, 6, 12), (1, 260, 4)], ids=["direct", "thin"])
+def test_gram_attention_on_faint_features(size, shape, backend):
+    check("gram_attention_loss", features(*shape) * size, features(*shape) * size)
+
+
+@pytest.mark.parametrize("name", ["similarity_loss", "gram_loss", "gram_attention_loss"])
+@pytest.mark.parametrize("shape", [(2, 16, 512, 512), (2, 2, 1025, 1025), (2, 2, 256, 256)])
+def test_portable_sums_over_millions_of_positions(name, shape):
+    with kdkernels.backend("torch"):
+        check(name, signed(*shape).relu(), signed(*shape).abs())
 
 
 def test_nst_is_the_discrepancy_of_its_kernel(backend):

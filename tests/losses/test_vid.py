@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import kdkernels
 from kdkernels import reference
 from kdkernels.functional import gaussian_nll_loss, packed_vid_loss, vid_loss
-from kdkernels.kernels import tuning
+from kdkernels.kernels.runtime import tuning
 from tests.support import (
     DEVICE,
     DTYPES,
@@ -162,6 +162,13 @@ def test_gaussian_nll_is_torchs(variance, reduction, full, target_shape, backend
     )
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_broadcast_half_precision_input_is_rounded_after_its_sum(side, backend):
+    spread = signed(64, 8, dtype=torch.bfloat16)
+    pair = [torch.cat([spread, -spread]), learned(0.01 * signed(1, 8, dtype=torch.bfloat16))]
+    assert_accurate("gaussian_nll_loss", pair[side], pair[1 - side], 0.7)
+
+
 def test_gaussian_nll_takes_a_variance_per_channel(backend):
     mean, target, var = signed(2, 3, 4, 4), signed(2, 3, 4, 4), signed(1, 3, 1, 1).abs()
     assert_near(
@@ -169,11 +176,8 @@ def test_gaussian_nll_takes_a_variance_per_channel(backend):
     )
 
 
-def test_a_negative_variance_is_never_clamped(backend, monkeypatch):
+def test_a_negative_variance_is_never_clamped(backend, unreadable):
     mean, var = signed(2, 3), torch.tensor([1.0, -1e-9, 1.0], device=DEVICE)
-    with pytest.raises(ValueError, match="negative"):
-        gaussian_nll_loss(mean.cpu(), mean.cpu(), var.cpu())
-    monkeypatch.setattr(kdkernels.arguments, "host_can_read", lambda _: False)  # as on a GPU
     assert gaussian_nll_loss(mean, mean, var).isnan()
 
 

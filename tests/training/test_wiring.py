@@ -5,16 +5,13 @@ import io
 import pickle
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
-import transformers
-from torchvision import models
 
-from benchmarks.traffic import without_launches
 from kdkernels import Distiller, reference, terms
-from tests.distiller.models import Images, Tokens, every_term, images
 from tests.support import DEVICE, assert_near, signed
+from tests.training.models import Images, Tokens, every_term, images
+from tools.traffic import without_launches
 
 
 def distil(these, teacher=None, student=None):
@@ -24,6 +21,7 @@ def distil(these, teacher=None, student=None):
 
 
 def test_the_step_written_by_hand(backend):
+    models = pytest.importorskip("torchvision.models")
     thin = {"groups": 1, "num_classes": 10, "zero_init_residual": False}
     teacher, student = (
         models.resnet34(**thin).to(DEVICE).double(),
@@ -102,6 +100,7 @@ def test_a_later_in_place_relu_does_not_change_a_tap():
 
 
 def test_timm_and_torchvision_with_1280_channels_against_512():
+    timm, models = map(pytest.importorskip, ["timm", "torchvision.models"])
     teacher, student = (
         timm.create_model("resnet18", num_classes=10),
         models.mobilenet_v2(num_classes=10),
@@ -117,6 +116,7 @@ def test_timm_and_torchvision_with_1280_channels_against_512():
 
 
 def bert(width):
+    transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(
         vocab_size=20,
         hidden_size=width,
@@ -128,6 +128,7 @@ def bert(width):
 
 
 def test_hugging_face_outputs_keywords_and_padding():
+    transformers = pytest.importorskip("transformers")
     ids = torch.randint(20, (2, 6), device=DEVICE)
     inputs = transformers.BatchEncoding({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
     these = {

@@ -2,11 +2,13 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
 import kdkernels
 from kdkernels import functional, reference
+from tests.support import assert_near, signed
 
 x = torch.ones
 LABELS = torch.tensor([0, 7])
@@ -23,6 +25,7 @@ REFUSED = [
     ("packed_vid_loss", (x(2, 5), x(2, 3)), {}, "twice"),
     ("gaussian_nll_loss", (x(2, 3), x(2, 4), 1.0), {}, "must broadcast"),
     ("gaussian_nll_loss", (x(2), x(2), -1.0), {}, "negative"),
+    ("gaussian_nll_loss", (x(2), x(2), torch.tensor([1, -1e-9])), {}, "negative"),
     ("gram_loss", (x(2, 3, 4), x(2, 5, 4)), {}, r"\(2, 3, 4\).*\(2, 5, 4\).*1x1"),
     ("gram_loss", (x(2, 3, 4), x(1, 3, 4)), {}, "one N"),
     ("gram_loss", (x(2), x(2)), {}, r"\(N, C, \.\.\.\)"),
@@ -31,6 +34,10 @@ REFUSED = [
     ("kd_loss", (x(2, 3, 4), x(2, 3, 4)), {}, "need dim"),
     ("kd_loss", (x(2, 3), x(2, 3)), {"dim": 2}, "no axis"),
     ("kd_loss", (x(2, 3), x(1, 3)), {}, r"\(2, 3\).*\(1, 3\)"),
+    ("kd_loss", (x(2, 1), x(2, 1)), {}, r"one class.*torch\.cat"),
+    ("kd_loss", (x(2, 3), x(2, 3)), {"kd_weight": x(2)}, "kd_weight must be one value"),
+    ("kd_loss", (x(2, 3), x(2, 3)), {"kd_weight": torch.inf}, "kd_weight must be finite"),
+    ("attention_transfer_loss", (x(2, 3), -x(2, 3), 1.5), {}, "negative.*no real power"),
     ("kd_loss", (x(2, 3), x(2, 3), 0), {}, "above 0"),
     ("kd_loss", (x(2, 3), x(2, 3), x(2)), {}, "one value"),
     ("kd_loss", (x(2, 3), x(2, 3)), {"labels": LABELS}, "from 0 to 2"),
@@ -78,6 +85,24 @@ def test_integers_count_as_their_values():
     assert functional.gram_loss(x(1, 2, 3), teacher) == functional.gram_loss(
         x(1, 2, 3), teacher.float()
     )
+
+
+@pytest.mark.parametrize("real", [np.float16, np.float32, np.float64, np.array])
+def test_numpy_scalars_count_as_numbers(real, backend):
+    student, teacher = signed(3, 4, 2), signed(3, 4, 2)
+    labels = torch.tensor([[1, 7], [0, 3], [2, 7]], device=student.device)
+
+    def losses(real, whole):
+        numbers = {"kd_weight": real(0.5), "ce_weight": real(0.25), "ignore_index": whole(7)}
+        return [
+            functional.kd_loss(student, teacher, real(2.0), dim=whole(1), labels=labels, **numbers),
+            functional.vid_loss(student, real(0.5), teacher, floor=real(0.25)),
+            functional.gaussian_nll_loss(student, teacher, real(0.5), whole(1), real(0.75)),
+            functional.attention_transfer_loss(student, teacher, real(3.0)),
+            functional.attention_transfer_loss(student, teacher, whole(2), per_layer=whole(1) > 0),
+        ]
+
+    assert_near(losses(real, np.int64), losses(float, int))
 
 
 def test_an_unknown_backend():

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from kdkernels import Distiller, terms
-from tests.distiller.models import Images, Tokens, images
 from tests.support import DEVICE, assert_near
+from tests.training.models import Images, Tokens, images
 
 
 def distil(**these):

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 import kdkernels
 from kdkernels import reference
 from kdkernels.functional import distillation_loss, gram_loss, kd_loss
-from kdkernels.kernels import tuning
+from kdkernels.kernels.runtime import tuning
 from tests.support import (
     DEVICE,
     DTYPES,
@@ -131,30 +132,33 @@ def test_masked_rows_may_hold_nan_and_any_label(backend):
     assert not torch.autograd.grad(loss, spoiled)[0].any()
 
 
-def test_a_label_that_is_no_class_is_nan_where_the_host_cannot_look(backend, monkeypatch):
-    for module in (kdkernels.arguments, kdkernels.portable.kd):
-        monkeypatch.setattr(module, "host_can_read", lambda _: False)
+def test_a_label_that_is_no_class_is_nan_where_the_host_cannot_look(backend, unreadable):
     assert kd_loss(signed(2, 5), signed(2, 5), labels=torch.tensor([1, 5], device=DEVICE)).isnan()
 
 
 @pytest.mark.parametrize("learns", [False, True])
-def test_a_temperature_held_in_a_tensor(learns, backend):
-    temperature = torch.tensor(2.5, device=DEVICE, requires_grad=learns)
-    student, teacher = learned(signed(4, 9)), signed(4, 9)
-    assert_accurate("kd_loss", student, teacher, temperature)
-    assert_near(kd_loss(student, teacher, temperature), reference.kd_loss(student, teacher, 2.5))
+@pytest.mark.parametrize("option", ["temperature", "kd_weight", "ce_weight"])
+def test_a_coefficient_held_in_a_tensor(option, learns, backend):
+    held = {option: torch.tensor([2.5], device=DEVICE, requires_grad=learns)}
+    logits, labels = (learned(signed(4, 9)), signed(4, 9)), torch.arange(4, device=DEVICE)
+    assert_accurate("kd_loss", *logits, labels=labels, **held)
+    want = reference.kd_loss(*logits, labels=labels, **{option: 2.5})
+    assert_near(kd_loss(*logits, labels=labels, **held), want)
 
 
 @pytest.mark.parametrize("name", ["triton", "torch"])
-def test_a_changing_temperature_keeps_torch_compile_to_two_graphs(name):
+@pytest.mark.parametrize("kind", [float, np.float64, torch.tensor])
+def test_changing_coefficients_keep_torch_compile_to_two_graphs(name, kind):
     torch.compiler.reset()
     compiled = torch.compile(kd_loss, fullgraph=True, backend="aot_eager")
-    student, teacher = learned(signed(4, 9)), signed(4, 9)
+    logits, labels = (learned(signed(4, 9)), signed(4, 9)), torch.arange(4, device=DEVICE)
     with kdkernels.backend(name):
-        for step, temperature in enumerate([4.0, 3.5, 3.1, 2.2]):
+        for step, value in enumerate([4.0, 3.5, 3.1, 2.2]):
+            numbers = {"temperature": value, "kd_weight": value / 5, "ce_weight": 1 / value}
+            given = {option: kind(number) for option, number in numbers.items()}
             with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
-                got = compiled(student, teacher, temperature)
-            assert_near(got, reference.kd_loss(student, teacher, temperature))
+                got = compiled(*logits, labels=labels, **given)
+            assert_near(got, reference.kd_loss(*logits, labels=labels, **numbers))
 
 
 def test_distillation_loss_treats_each_sample_alone(backend):

@@ -1,0 +1,139 @@
+"""The losses that these tests hold to every promise. A new loss joins with one line."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from kdkernels import functional, reference
+from tests.support import gram_distance, learned, signed
+
+
+def _pair(s, t):
+    return s, t
+
+
+def _vid(s, t):
+    return s, learned(signed(*s.shape, dtype=s.dtype)), t
+
+
+def _vid_channel(s, t):
+    return s, learned(signed(s.shape[1], *(1,) * (s.ndim - 2), dtype=s.dtype)), t
+
+
+def _packed(s, t):
+    return learned(torch.cat([s, signed(*s.shape, dtype=s.dtype)], 1)), t
+
+
+def _nll(s, t):
+    return s, t, learned(signed(*s.shape, dtype=s.dtype).abs() + 0.5)
+
+
+def _flows(s, t):
+    return [s, learned(s.flip(1))], [t, t.detach().flip(1)]
+
+
+def _more_channels(shape):
+    return shape[0], shape[1] + 2, *shape[2:]
+
+
+class Loss(NamedTuple):
+    name: str
+    arguments: Callable = _pair  # from a student and a teacher
+    shape: tuple = (3, 6, 3, 4)  # the student's
+    teacher_shape: Callable = tuple  # from the student's
+    options: dict = {}  # noqa: RUF012
+    layered: bool = True  # takes lists of layers
+    zero_at_teacher: bool = True
+    fused: bool = True
+    distance: Callable = lambda student, teacher: 1  # between its Grams, which sets its bounds
+    least_channels: int = 1
+    least_positions: int = 1  # with fewer it is identically 0
+    shift: float = 0  # large values count only by their differences, so they are tried near this
+    scale_free: bool = False  # scaling a model's features changes nothing
+    products: bool = False  # its work is matrix products
+    batchwise: bool = True  # its memory is in step with the batch
+
+    def make(self, dtype=torch.float32, shape=None, teacher_learns=False):
+        shape = shape or self.shape
+        student, teacher = (
+            signed(*each, dtype=dtype) for each in (shape, self.teacher_shape(shape))
+        )
+        return self.arguments(learned(student), teacher.requires_grad_(teacher_learns))
+
+    def __call__(self, *args, **options):
+        return getattr(functional, self.name)(*args, **self.options, **options)
+
+    def reference(self, *args, **options):
+        return getattr(reference, self.name)(*args, **self.options, **options)
+
+
+def _on_grams(name, **more):
+    return Loss(name, distance=functools.partial(gram_distance, name), products=True, **more)
+
+
+_THIN = 2, 260, 2, 2
+LOSSES = {
+    "vid": Loss("vid_loss", _vid, zero_at_teacher=False),
+    "vid-channel": Loss("vid_loss", _vid_channel, zero_at_teacher=False),
+    "vid-packed": Loss("packed_vid_loss", _packed, zero_at_teacher=False),
+    "nll": Loss("gaussian_nll_loss", _nll, options={"full": True}, zero_at_teacher=False),
+    "kd": Loss("kd_loss", options={"dim": 1}, layered=False, least_channels=2, shift=9000),
+    "gram": _on_grams("gram_loss"),
+    "gram-thin": _on_grams("gram_loss", shape=_THIN),
+    "gram-attention": _on_grams("gram_attention_loss", scale_free=True),
+    "gram-attention-thin": _on_grams("gram_attention_loss", shape=_THIN, scale_free=True),
+    "attention": Loss(
+        "attention_transfer_loss", teacher_shape=_more_channels, least_positions=2, scale_free=True
+    ),
+    "nst": _on_grams("nst_loss", teacher_shape=_more_channels, least_positions=2, scale_free=True),
+    "nst-thin": _on_grams("nst_loss", shape=(2, 3, 20, 13), least_positions=2, scale_free=True),
+    "similarity": _on_grams(
+        "similarity_loss", teacher_shape=_more_channels, scale_free=True, batchwise=False
+    ),
+    "fsp": Loss("fsp_loss", _flows, layered=False, fused=False, products=True, batchwise=False),
+}
+
+
+def each(condition=lambda loss: True):
+    chosen = {name: loss for name, loss in LOSSES.items() if condition(loss)}
+    return pytest.mark.parametrize("loss", chosen.values(), ids=list(chosen))
+
+
+every_loss, fused_losses = each(), each(lambda loss: loss.fused)
+# For a promise that is kept above the kernels, so that the Gram engine's form cannot matter.
+one_form = each(lambda loss: loss.shape == Loss._field_defaults["shape"])
+one_fused_form = each(lambda loss: loss.fused and loss.shape == Loss._field_defaults["shape"])
+
+
+def remade(change, arguments):
+    return tree_map(lambda x: change(x.detach()).requires_grad_(x.requires_grad), arguments)
+
+
+def wide(arguments):
+    return remade(torch.Tensor.double, arguments)
+
+
+def on_meta(arguments):
+    return remade(lambda x: x.to("meta"), arguments)
+
+
+def true_gradients(loss, arguments, upstream=1.0):
+    exact = wide(arguments)
+    return gradients(loss.reference(*exact), exact, upstream)
+
+
+def tensors(arguments):
+    return tree_leaves(arguments)
+
+
+def inputs(arguments):
+    return [x for x in tensors(arguments) if x.requires_grad]
+
+
+def gradients(value, arguments, upstream=1.0, **options):
+    upstream = torch.as_tensor(upstream).to(value).expand_as(value)
+    return torch.autograd.grad(value, inputs(arguments), upstream, **options)

@@ -1,0 +1,56 @@
+"""Every loss compiles to one graph."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+import kdkernels
+from kdkernels.core import operators
+from kdkernels.core.loss import Loss
+from kdkernels.kernels.runtime import one_pass
+from tests.contract.losses import gradients, one_form, one_fused_form, true_gradients, wide
+from tests.support import (
+    LAYOUTS,
+    assert_near,
+    learned,
+    signed,
+)
+
+
+@one_form
+@pytest.mark.parametrize("name", ["triton", "torch"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_to_one_graph(loss, name, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda *a: loss(*a) * 3, fullgraph=True, dynamic=dynamic, backend="aot_eager"
+    )
+    with kdkernels.backend(name):
+        for call, batch in enumerate((5, 7) if dynamic else (5,)):
+            arguments = loss.make(shape=(batch, *loss.shape[1:]))
+            with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+                value = compiled(*arguments)
+            assert_near(value, 3 * loss.reference(*wide(arguments)))
+            assert_near(gradients(value, arguments), true_gradients(loss, arguments, 3))
+    # Under mode="reduce-overhead", nothing that a compiled call allocates may outlive it.
+    assert one_pass.guess_table.cache_info().currsize == 0
+
+
+@one_fused_form
+def test_opcheck(loss, monkeypatch):
+    jobs = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Loss, "__call__", lambda *call: jobs.append(call))
+        made = loss.make(shape=(2, *loss.shape[1:]))
+        loss(*tree_map(lambda x: learned(LAYOUTS["channels_last"](x)), made))
+    ((record, job),) = jobs
+    given, present = operators.compact(job.layers[0])
+    rest = False, torch.float32, *job.options
+    forward = torch.library.opcheck(record.operator, (given, present, *rest))
+    needs = [k == 0 for k in range(len(present))]
+    backward = torch.library.opcheck(
+        record.gradient_operator,
+        (signed(), [x.detach() for x in given], present, needs, *rest),
+        test_utils=("test_schema", "test_faketensor"),
+    )
+    assert {*forward.values(), *backward.values()} == {"SUCCESS"}

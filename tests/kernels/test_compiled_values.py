@@ -1,0 +1,218 @@
+"""The paths that only compiled code has: wide accesses, pipelines and tensor cores."""
+
+import pytest
+import torch
+
+from kdkernels import functional
+from kdkernels.cli import accuracy
+from tests import support
+from tests.support import DEVICE, DTYPES, features, signed
+
+pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("kernels")]
+F32, BF16, F16 = DTYPES
+
+
+def _shifted(x):
+    """Dense, one element past a 16-byte boundary, and flush with the end of its storage."""
+    return torch.cat([x.flatten()[:1], x.flatten()])[1:].view(x.shape)
+
+
+_last = support.LAYOUTS["channels_last"]
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels_last": _last,
+    "shifted": _shifted,
+    "tokens": lambda x: _last(torch.cat([x.flatten(2)[..., :1], x.flatten(2)], 2))[..., 1:],
+    "cropped": lambda x: torch.cat([x, x[..., :1]], -1)[..., :-1],
+}
+
+
+def call(loss, shape, dtype, layout="contiguous", gap=None):
+    """A function's name and arguments. With a `gap`, the student is that near its teacher."""
+    arrange, teacher = LAYOUTS[layout], features(*shape, dtype=dtype)
+    student = features(*shape, dtype=dtype) if gap is None else teacher * (1 + gap * signed(*shape))
+    student, noise = student.to(dtype), signed(*shape, dtype=dtype)
+    if loss == "vid-packed":
+        student = torch.cat([student, noise], 1)
+    student, teacher = arrange(student).requires_grad_(), arrange(teacher)
+    if loss == "vid":
+        return "vid_loss", student, arrange(noise).requires_grad_(), teacher
+    if loss == "vid-channel":
+        per_channel = signed(shape[1], *(1,) * (student.ndim - 2)).requires_grad_()
+        return "vid_loss", student, per_channel, teacher
+    if loss == "nll":
+        return "gaussian_nll_loss", student, teacher, arrange(noise.abs() + 0.5).requires_grad_()
+    name = {"vid-packed": "packed_vid", "attention": "attention_transfer"}.get(loss, loss)
+    return f"{name.replace('-', '_')}_loss", student, teacher
+
+
+def check(name, *arguments, dtype, slack=1, **options):
+    options |= {"dim": 1} if name == "kd_loss" else {}
+    errors = accuracy.errors(name, *arguments, **options)
+    bounds = accuracy.Errors(*(slack * each for each in accuracy.BOUNDS[dtype]))
+    assert errors.within(bounds), errors
+
+
+# Sizes that are multiples of 8 but not of 16 get wide accesses from the alignment hints alone.
+SHAPES = {
+    "vid": (3, 24, 5, 8),
+    "vid-channel": (35, 24, 5, 8),
+    "vid-packed": (3, 24, 7, 7),
+    "nll": (3, 24, 6, 6),
+    "kd": (3, 24, 5, 8),
+    "attention": (3, 72, 5, 8),
+    "similarity": (9, 24, 5, 8),
+    "gram": (2, 72, 15, 8),
+    "gram thin": (2, 264, 3, 8),
+    "gram-attention": (1, 264, 9, 8),
+    "gram-attention thin": (2, 264, 3, 8),
+    "nst": (2, 24, 5, 8),
+}
+
+
+@pytest.mark.parametrize("loss", SHAPES)
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [
+        *[(BF16, layout) for layout in LAYOUTS],
+        (F16, "contiguous"),
+        (F16, "tokens"),
+        (F32, "contiguous"),
+        (F32, "channels_last"),
+        (F32, "shifted"),
+    ],
+    ids=str,
+)
+@pytest.mark.sweep
+def test_layouts(loss, dtype, layout):
+    check(*call(loss.split()[0], SHAPES[loss], dtype, layout), dtype=dtype)
+
+
+@pytest.mark.parametrize("loss", SHAPES)
+@pytest.mark.sweep
+def test_odd_shapes(loss):
+    shape = (2, 259, 3, 5) if "thin" in loss else (3, 67, 7, 11)
+    check(*call(loss.split()[0], shape, F16), dtype=F16)
+
+
+@pytest.mark.parametrize("loss", ["vid", "vid-channel", "gram", "gram-attention", "attention"])
+@pytest.mark.sweep
+def test_layers_of_different_forms_share_launches(loss):
+    layers = [
+        call(loss, (2, 16, 12, 12), BF16),
+        call(loss, (2, 40, 7, 7), F32, "channels_last"),
+        call(loss, (2, 264, 4, 4), BF16, "shifted"),
+    ]
+    names, *arguments = map(list, zip(*layers, strict=True))
+    check(names[0], *arguments, dtype=BF16, per_layer=True)
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape", "dtype", "layout"),
+    [
+        ("vid", (1, 256, 56, 56), BF16, "contiguous"),
+        ("vid", (2, 2048, 7, 7), F16, "channels_last"),
+        ("vid-channel", (1, 256, 56, 56), BF16, "channels_last"),
+        ("vid-channel", (4, 2048, 7, 7), BF16, "contiguous"),
+        ("vid-channel", (4, 1024, 14, 14), F32, "contiguous"),
+        ("attention", (1, 256, 56, 56), BF16, "contiguous"),
+        ("attention", (2, 2048, 7, 7), BF16, "contiguous"),
+        ("gram", (1, 256, 56, 56), BF16, "contiguous"),
+        ("gram", (1, 256, 56, 56), F32, "contiguous"),
+        ("gram", (1, 1024, 14, 14), BF16, "contiguous"),
+        ("gram", (2, 2048, 7, 7), BF16, "contiguous"),
+        ("gram", (1, 2048, 7, 7), F16, "channels_last"),
+        ("gram", (32, 264, 4, 4), BF16, "contiguous"),  # too many samples to keep the rounding
+        ("gram", (1, 2048, 7, 7), F32, "channels_last"),
+        ("gram-attention", (1, 256, 56, 56), F16, "channels_last"),
+        ("gram-attention", (1, 1024, 14, 14), BF16, "channels_last"),
+        ("gram-attention", (1, 2048, 7, 7), F16, "contiguous"),
+        ("gram", (1, 1024, 14, 14), F16, "contiguous"),
+        ("nst", (1, 64, 56, 56), F16, "channels_last"),
+        ("nst", (1, 1024, 14, 14), BF16, "contiguous"),
+        ("similarity", (8, 1024, 14, 14), BF16, "contiguous"),
+        ("kd", (8, 30522), BF16, "contiguous"),
+        ("kd", (8, 30522), F32, "contiguous"),
+        ("kd", (8, 32000), F16, "contiguous"),
+        ("kd", (64, 1000), BF16, "contiguous"),
+    ],
+    ids=str,
+)
+@pytest.mark.sweep
+def test_real_shapes(loss, shape, dtype, layout):
+    check(*call(loss, shape, dtype, layout), dtype=dtype)
+
+
+@pytest.mark.parametrize("loss", ["kd", "attention", *list(SHAPES)[6:]])
+@pytest.mark.parametrize(("dtype", "gap"), [(BF16, 1e-2), (F16, 1e-2), (F32, 1e-3)], ids=str)
+@pytest.mark.sweep
+def test_near_the_teacher(loss, dtype, gap):
+    """In float32, the bound for Grams is 2e-6 over their distance, which is below `gap`."""
+    slack = 2e-6 / (0.1 * gap) / 1e-5 if dtype == F32 and loss not in ("kd", "attention") else 1
+    check(*call(loss.split()[0], SHAPES[loss], dtype, gap=gap), dtype=dtype, slack=slack)
+
+
+@pytest.mark.parametrize("loss", ["kd", "attention", *list(SHAPES)[6:]])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.sweep
+def test_zero_at_the_teacher(loss, dtype):
+    name, student, teacher = call(loss.split()[0], SHAPES[loss], dtype, gap=0)
+    value = getattr(functional, name)(student, teacher, **{"dim": 1} if loss == "kd" else {})
+    value.backward()
+    assert (value.item(), student.grad.abs().max().item()) == (0, 0)
+
+
+@pytest.mark.parametrize("loss", ["gram", "gram-attention"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.emulator
+@pytest.mark.sweep
+def test_exact_form(loss, dtype, launches):
+    name, _, teacher = call(loss, SHAPES["gram thin"], dtype)
+    student = (teacher.flip(2, 3) * (1 + 0.2 * signed(264, 1, 1))).to(dtype).requires_grad_()
+    check(name, student, teacher, dtype=dtype)
+    assert launches[-1].counts["tensor flops"] > 2 * 2 * 3 * 264 * 264 * 24
+
+
+@pytest.mark.parametrize("loss", ["vid", "vid-channel", "kd"])
+@pytest.mark.emulator
+@pytest.mark.sweep
+def test_a_hit_and_a_miss_of_the_guess_agree(loss, launches):
+    name, *arguments = call(loss, SHAPES[loss], BF16)
+    inputs = [x for x in arguments if x.requires_grad]
+    grads, read = [], []
+    for _ in range(3):  # a wrong guess, no guess, the right guess
+        value = getattr(functional, name)(*arguments, **{"dim": 1} if loss == "kd" else {})
+        grads.append(torch.autograd.grad(value * 2.5, inputs))
+        read.append(launches[-1].counts["distinct bytes read"] > inputs[0].nbytes)
+    assert read == [True, True, False]
+    assert all(torch.equal(a, b) for each in grads for a, b in zip(each, grads[0], strict=True))
+
+
+@pytest.mark.parametrize("classes", [1000, 4104, 5001])
+@pytest.mark.sweep
+def test_kd_with_every_option(classes):
+    name, student, teacher = call("kd", (6, classes), BF16)
+    labels = torch.tensor([3, -100, 0, 999, 5, 6], device=DEVICE)
+    options = {"labels": labels, "weight": labels != 5}
+    temperature = torch.tensor(2.0)
+    check(name, student, teacher.requires_grad_(), temperature, dtype=BF16, **options)
+
+
+# Between them, these launch every body. They have the forms of ResNet-50's stages and of BERT's
+# logits, at fewer channels or positions: see `test_these_are_the_forms_of_real_shapes`.
+LIKE_REAL = [
+    ("vid", (1, 256, 16, 16), (256, 256, 56, 56), BF16, "contiguous"),
+    ("vid-channel", (2, 64, 7, 7), (256, 2048, 7, 7), BF16, "contiguous"),
+    ("kd", (1, 4106), (4096, 30522), BF16, "contiguous"),
+    ("attention", (1, 64, 14, 14), (256, 1024, 14, 14), BF16, "contiguous"),
+    ("gram-attention", (1, 128, 1088), (256, 256, 3136), BF16, "contiguous"),
+    ("gram", (1, 2048, 7, 7), (256, 2048, 7, 7), F16, "channels_last"),
+    ("gram", (1, 272, 2, 34), (16, 1024, 14, 14), BF16, "contiguous"),
+    ("nst", (1, 16, 136), (64, 128, 256), BF16, "contiguous"),
+    ("similarity", (8, 8, 16), (64, 32, 1024), BF16, "contiguous"),
+]
+
+
+@pytest.mark.parametrize(("loss", "shape", "real", "dtype", "layout"), LIKE_REAL, ids=str)
+def test_the_forms_that_real_shapes_choose(loss, shape, real, dtype, layout):
+    check(*call(loss, shape, dtype, layout), dtype=dtype)
