@@ -28,14 +28,14 @@ class Matrices(NamedTuple):
     rows: Dims
     cols: Dims
     scale: float = 1.0  # a or b of a plain loss
-    column_factors: int | None = None
+    factors: g.Factors | None = None
     batched: bool = True  # if not, the whole tensor is one sample
 
     def operand(self, dtype: torch.dtype) -> g.Operand:
         layout, stride = self.layout, self.layout.strides[0] * self.batched
         size = layout.size(self.rows), layout.size(self.cols)
         matrix = view(layout, self.rows, self.cols, stride)
-        return g.Operand(matrix, stride, size, self.column_factors, element_type(dtype))
+        return g.Operand(matrix, stride, size, self.factors, element_type(dtype))
 
 
 class Engine:
@@ -55,7 +55,7 @@ class Engine:
         self.side = Aligned.at_least(self.cols if self.thin else self.rows)
 
         inputs = dtypes = student.layout.dtype, teacher.layout.dtype
-        if student.column_factors is not None or request.dtype == torch.float64:
+        if student.factors is not None or request.dtype == torch.float64:
             dtypes = request.dtype, request.dtype
         elif self.thin:
             dtypes = (torch.promote_types(*dtypes),) * 2

@@ -21,11 +21,17 @@ from kdkernels.kernels.runtime.symmetric import Tensors
 MEASURE, COMPARE = tl.constexpr(1), tl.constexpr(2)  # the phases: find the norms, then E
 
 
+class Factors(NamedTuple):
+    """What each column is multiplied by as it is loaded."""
+
+    start: int  # in the scratch: [sample, column]
+
+
 class Operand(NamedTuple):
     view: View
     sample_stride: int
     size: tuple[int, int]
-    column_factors: int | None  # in the scratch: [sample, column]
+    factors: Factors | None
     DTYPE: tl.dtype  # on the tensor cores
 
 
@@ -122,8 +128,8 @@ def features(
 ) -> tl.tensor:
     pointer = sample_of(pointer, operand, sample)
     tile = tiles.load(pointer, operand.view, rows, cols, operand.size).to(operand.DTYPE)
-    if operand.column_factors is not None:
-        factors = work.scratch + operand.column_factors + sample * operand.size[1] + cols
+    if operand.factors is not None:
+        factors = work.scratch + operand.factors.start + sample * operand.size[1] + cols
         tile *= tl.load(factors, mask=cols < operand.size[1], other=0.0)[None, :]
     return tile
 

@@ -18,6 +18,7 @@ from kdkernels.kernels.runtime.planning import Buffers, LayerPlan, Request, Task
 from kdkernels.kernels.runtime.symmetric import Outputs, Symmetric, Tensors, row_tile
 
 from .plan import Engine, Matrices, plan_loss
+from .tiles import Factors
 
 _FLOOR = tl.constexpr(UNIT_FLOOR)
 _Request = Request[Pair[Layout], NoOptions]
@@ -130,7 +131,7 @@ def _plan_nst(layer: Pair[Layout], request: _Request, buffers: Buffers) -> Layer
     layouts, positions = (layer.student, layer.teacher), layer.student.positions()
     vectors = [_plan_vectors(each, [0, 1], positions, request, buffers) for each in layouts]
     student, teacher = (
-        Matrices(layout, positions, [1], 1 / layout.shape[1], column_factors=own.factors)
+        Matrices(layout, positions, [1], 1 / layout.shape[1], Factors(own.factors))
         for layout, own in zip(layouts, vectors, strict=True)
     )
     engine = Engine(student, teacher, request, buffers)
