@@ -8,6 +8,7 @@ from .losses.gram import GramAttentionLoss, GramLoss
 from .losses.heads import VariationalFactor
 from .losses.kd import DistillationLoss, KDLoss
 from .losses.nst import NSTLoss
+from .losses.patch_gram import PatchGramLoss
 from .losses.similarity import SimilarityLoss
 from .losses.vid import GaussianNLLLoss, VIDLoss
 from .training.distiller import Distiller
@@ -23,6 +24,7 @@ __all__ = [
     "GramLoss",
     "KDLoss",
     "NSTLoss",
+    "PatchGramLoss",
     "SimilarityLoss",
     "VIDLoss",
     "VariationalFactor",

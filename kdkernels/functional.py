@@ -5,6 +5,7 @@ from .losses.fsp import fsp_loss
 from .losses.gram import gram_attention_loss, gram_loss
 from .losses.kd import distillation_loss, kd_loss
 from .losses.nst import nst_loss
+from .losses.patch_gram import patch_gram_loss
 from .losses.similarity import similarity_loss
 from .losses.vid import gaussian_nll_loss, packed_vid_loss, vid_loss
 
@@ -18,6 +19,7 @@ __all__ = [
     "kd_loss",
     "nst_loss",
     "packed_vid_loss",
+    "patch_gram_loss",
     "similarity_loss",
     "vid_loss",
 ]

@@ -7,6 +7,7 @@ from .losses.gram import gram_reference as gram_loss
 from .losses.kd import distillation_reference as distillation_loss
 from .losses.kd import kd_reference as kd_loss
 from .losses.nst import nst_reference as nst_loss
+from .losses.patch_gram import patch_gram_reference as patch_gram_loss
 from .losses.similarity import similarity_reference as similarity_loss
 from .losses.vid import gaussian_nll_reference as gaussian_nll_loss
 from .losses.vid import packed_vid_reference as packed_vid_loss
@@ -22,6 +23,7 @@ __all__ = [
     "kd_loss",
     "nst_loss",
     "packed_vid_loss",
+    "patch_gram_loss",
     "similarity_loss",
     "vid_loss",
 ]

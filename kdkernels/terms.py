@@ -9,6 +9,7 @@ from .training.terms.features import (
     GaussianNLL,
     Gram,
     GramAttention,
+    PatchGram,
     Similarity,
 )
 from .training.terms.kd import CrossEntropy, Logits
@@ -26,6 +27,7 @@ __all__ = [
     "Gram",
     "GramAttention",
     "Logits",
+    "PatchGram",
     "Schedule",
     "Similarity",
     "Term",

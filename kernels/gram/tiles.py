@@ -22,9 +22,11 @@ MEASURE, COMPARE = tl.constexpr(1), tl.constexpr(2)  # the phases: find the norm
 
 
 class Factors(NamedTuple):
-    """What each column is multiplied by as it is loaded."""
+    """What each row or each column is multiplied by as it is loaded."""
 
-    start: int  # in the scratch: [sample, column]
+    start: int  # in the scratch: [sample, row or column]
+    AXIS: int = 1
+    MASKED: bool = False  # a factor may be 0, and then hides even NaN
 
 
 class Operand(NamedTuple):
@@ -129,8 +131,13 @@ def features(
     pointer = sample_of(pointer, operand, sample)
     tile = tiles.load(pointer, operand.view, rows, cols, operand.size).to(operand.DTYPE)
     if operand.factors is not None:
-        factors = work.scratch + operand.factors.start + sample * operand.size[1] + cols
-        tile *= tl.load(factors, mask=cols < operand.size[1], other=0.0)[None, :]
+        AXIS: tl.constexpr = operand.factors.AXIS
+        index, length = cols if AXIS else rows, operand.size[AXIS]
+        pointers = work.scratch + operand.factors.start + sample * length + index
+        factors = tl.expand_dims(tl.load(pointers, mask=index < length, other=0.0), 1 - AXIS)
+        tile *= factors
+        if operand.factors.MASKED:
+            tile = tl.where(factors == 0, 0.0, tile)
     return tile
 
 

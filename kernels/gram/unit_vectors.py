@@ -4,18 +4,21 @@ A first kernel finds each vector's factor, which the engine applies as it loads.
 the gradient of the unit vectors into that of the features.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from kdkernels.core.job import NoOptions, Pair
+from kdkernels.core.job import NoOptions, Pair, Setup
 from kdkernels.core.maths import UNIT_FLOOR
 from kdkernels.kernels.runtime import maths, tiles
 from kdkernels.kernels.runtime.launch import Work
 from kdkernels.kernels.runtime.layout import Dims, Layout, View, cdiv, index_type, view
 from kdkernels.kernels.runtime.planning import Buffers, LayerPlan, Request, Task
 from kdkernels.kernels.runtime.symmetric import Outputs, Symmetric, Tensors, row_tile
+from kdkernels.losses.patch_gram import real_pairs
 
 from .plan import Engine, Matrices, plan_loss
 from .tiles import Factors
@@ -47,7 +50,9 @@ class _Project(NamedTuple):
 
 
 @triton.jit
-def _store_factors(program: tl.tensor, vectors: _Vectors, features: tl.tensor, work: Work) -> None:
+def _store_factors(
+    program: tl.tensor, vectors: _Vectors, features: tl.tensor, lengths: tl.tensor, work: Work
+) -> None:
     rows = tiles.span(program, vectors.ROWS, vectors.INDEX)
     squares = tl.zeros((vectors.ROWS, vectors.COLS), work.scratch.dtype.element_ty)
     for step in range(tl.cdiv(vectors.size[1], vectors.COLS)):
@@ -57,15 +62,20 @@ def _store_factors(program: tl.tensor, vectors: _Vectors, features: tl.tensor, w
     norm = tl.sqrt(tl.sum(squares, 1).to(tl.float64))
     # A norm that overflowed must not turn its vector into 0.
     factors = tl.where(norm < maths.INF, 1 / tl.maximum(norm, _FLOOR), maths.NAN)
+    if lengths is not None:  # what each vector is scaled to, if not 1
+        length = tl.load(lengths + rows, mask=rows < vectors.size[0], other=0.0)
+        factors = tl.where(length == 0, 0.0, factors * length)
     tl.store(work.scratch + vectors.factors + rows, factors, mask=rows < vectors.size[0])
 
 
 @triton.jit
 def measure(program: tl.tensor, plan: _Measure, tensors: Tensors, work: Work) -> None:
     if program < plan.student.programs:
-        _store_factors(program, plan.student, tensors.student, work)
+        _store_factors(program, plan.student, tensors.student, tensors.weight, work)
     else:
-        _store_factors(program - plan.student.programs, plan.teacher, tensors.teacher, work)
+        _store_factors(
+            program - plan.student.programs, plan.teacher, tensors.teacher, tensors.weight, work
+        )
 
 
 @triton.jit
@@ -91,7 +101,8 @@ def project(program: tl.tensor, plan: _Project, tensors: Tensors, work: Work) ->
         inner += x * product
         squares += x * x
     length = tl.sum(squares, 1)[:, None]
-    along, dropped = tl.sum(inner, 1)[:, None] / length, length < _FLOOR * _FLOOR
+    along = tl.sum(inner, 1)[:, None] / length
+    dropped = (length < _FLOOR * _FLOOR) | (factors == 0)[:, None]
     tl.debug_barrier()  # the product may be the gradient's own memory
     for step in range(tl.cdiv(size[1], COLS)):
         cols = tiles.span(step, COLS, plan.student.INDEX)
@@ -141,3 +152,37 @@ def _plan_nst(layer: Pair[Layout], request: _Request, buffers: Buffers) -> Layer
 
 class NSTCall(Symmetric[NoOptions]):
     plan_layer = staticmethod(_plan_nst)
+
+
+def _plan_patch_gram(
+    layer: Pair[Layout], request: _Request, buffers: Buffers
+) -> LayerPlan[Outputs]:
+    """Each position is a unit vector, and a row of the engine."""
+    layouts, positions = (layer.student, layer.teacher), layer.student.positions()
+    rows, masked = [0, *positions], layer.weight is not None
+    vectors = [_plan_vectors(each, rows, [1], request, buffers) for each in layouts]
+    student, teacher = (
+        Matrices(layout, positions, [1], factors=Factors(own.factors, AXIS=0, MASKED=masked))
+        for layout, own in zip(layouts, vectors, strict=True)
+    )
+    engine = Engine(student, teacher, request, buffers)
+    gram = plan_loss(engine, scale=1.0 if masked else 1 / (engine.samples * engine.rows**2))
+    return _with_unit_vectors(gram, _Measure(*vectors), rows, [1], request)
+
+
+class PatchGramCall(Symmetric[NoOptions]):
+    plan_layer = staticmethod(_plan_patch_gram)
+
+    def __init__(self, layers: Sequence[Pair[torch.Tensor]], setup: Setup[NoOptions]) -> None:
+        super().__init__([_with_lengths(layer, setup.dtype) for layer in layers], setup)
+
+
+def _with_lengths(layer: Pair[torch.Tensor], dtype: torch.dtype) -> Pair[torch.Tensor]:
+    """Under a mask, only the device knows the mean's divisor, so the vectors' length carries it.
+
+    The loss is of the fourth degree in that length.
+    """
+    if layer.weight is None or layer.weight.dtype != torch.bool:
+        return layer
+    length = torch.as_tensor(real_pairs(layer)).to(dtype) ** -0.25
+    return layer._replace(weight=(layer.weight * length).contiguous())

@@ -94,6 +94,13 @@ LOSSES = {
     "similarity": _on_grams(
         "similarity_loss", teacher_shape=_more_channels, scale_free=True, batchwise=False
     ),
+    "patch-gram": Loss(
+        "patch_gram_loss",
+        teacher_shape=_more_channels,
+        least_positions=2,
+        scale_free=True,
+        products=True,
+    ),
     "fsp": Loss("fsp_loss", _flows, layered=False, fused=False, products=True, batchwise=False),
 }
 

@@ -61,6 +61,7 @@ def every_term():
         "at": terms.AttentionTransfer(both, resize="pool"),
         "nst": terms.NST("layer2"),
         "sp": terms.Similarity(both),
+        "patch": terms.PatchGram(both),
         "fsp": terms.FSP(both),
         "hint": terms.GaussianNLL("layer2", weight=0),
     }

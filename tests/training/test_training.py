@@ -153,6 +153,7 @@ def token_problem():
         "vid": terms.VID(["embed", "mix"], weight=terms.WarmupPlateau(1, 1, patience=1), **options),
         "factor": terms.VID("mix", head="factor", hidden_channels=4, **options),
         "sp": terms.Similarity("mix", weight=5, **options),
+        "patch": terms.PatchGram("mix", weight=5, **options),
         "hint": terms.GaussianNLL("mix", **options),
         "idle": terms.GramAttention("mix", weight=0, **options),
     }

@@ -100,6 +100,26 @@ class NST(FeatureTerm):
         return functional.nst_loss(*self.aligned(batch))
 
 
+class PatchGram(FeatureTerm):
+    """Leaves padding out of its mean, which is over all the ranks' pairs of real positions."""
+
+    same_positions = True
+
+    def forward(self, batch: Batch) -> Tensor:
+        students, teachers = self.aligned(batch)
+        found = [feature_mask(batch, teacher) for teacher in teachers]
+        masks = [None if mask is None else mask != 0 for mask in found]
+        if not batch.across_ranks:
+            return functional.patch_gram_loss(students, teachers, weight=masks)
+        losses = functional.patch_gram_loss(students, teachers, weight=masks, per_layer=True)
+        real = [
+            (x.new_ones(()) if mask is None else mask).expand_as(x[:, :1]).flatten(1)
+            for mask, x in zip(masks, teachers, strict=True)
+        ]
+        pairs = torch.stack([each.sum(1, dtype=losses.dtype).square().sum() for each in real])
+        return (losses * pairs / distributed.mean_over_ranks(pairs).clamp(min=1e-12)).sum()
+
+
 class Similarity(FeatureTerm):
     """Compares every pair of samples, across the ranks too."""
 
