@@ -5,7 +5,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,19 +56,6 @@ HEADLINE = [
     "kd 256x1000",
     "attention resnet50",
 ]
-_FORMULAS: dict[str, Callable[..., Tensor]] = {
-    "vid-element": formulas.vid,
-    "vid-channel": formulas.vid,
-    "gaussian-nll": formulas.gaussian_nll,
-    "gram": formulas.gram,
-    "gram-attention": formulas.gram_attention,
-    "kd": formulas.kd,
-    "attention": formulas.attention,
-    "nst": formulas.nst,
-    "similarity": formulas.similarity,
-    "fsp": formulas.fsp,
-}
-LOSSES = list(_FORMULAS)
 
 
 def _on_columns(loss: Callable[..., Any]) -> Loss:
@@ -91,37 +78,153 @@ def _paired(loss: Callable[..., Tensor]) -> Loss:
     return _on_each(lambda a, b, c, d: loss([a, b], [c, d]))
 
 
-OURS: dict[str, dict[str, Loss]] = {
-    "functional": {
-        "vid-element": _on_columns(functional.vid_loss),
-        "vid-channel": _on_columns(functional.vid_loss),
-        "gaussian-nll": _on_columns(functional.gaussian_nll_loss),
-        "gram": _on_columns(functional.gram_loss),
-        "gram-attention": _on_columns(functional.gram_attention_loss),
-        "kd": _on_each(functools.partial(functional.kd_loss, dim=1)),
-        "attention": _on_columns(functional.attention_transfer_loss),
-        "nst": _on_columns(functional.nst_loss),
-        "similarity": _on_columns(functional.similarity_loss),
-        "fsp": _paired(functional.fsp_loss),
-    },
-    "module": {
-        "gaussian-nll": _on_columns(kdkernels.GaussianNLLLoss()),
-        "gram": _on_columns(kdkernels.GramLoss()),
-        "gram-attention": _on_columns(kdkernels.GramAttentionLoss()),
-        "kd": _on_each(kdkernels.KDLoss(dim=1)),
-        "attention": _on_columns(kdkernels.AttentionTransferLoss()),
-        "nst": _on_columns(kdkernels.NSTLoss()),
-        "similarity": _on_columns(kdkernels.SimilarityLoss()),
-        "fsp": _paired(kdkernels.FSPLoss()),
-    },
-    "compat": {
-        "kd": _on_each(repdistiller.DistillKL(4)),
-        "attention": _on_columns(_summed(repdistiller.Attention())),
-        "nst": _on_columns(_summed(repdistiller.NSTLoss())),
-        "similarity": _on_columns(_summed(repdistiller.Similarity())),
-        "fsp": _paired(_summed(repdistiller.FSP([], []))),
-    },
+Draw = Callable[..., Tensor]  # normal values of the layer's shape and layout, or of a given shape
+
+
+def _features(draw: Draw) -> tuple[Tensor, ...]:
+    return draw().relu_().requires_grad_(), draw().relu_()
+
+
+def _logits(draw: Draw) -> tuple[Tensor, ...]:
+    return draw().mul_(3).requires_grad_(), draw().mul_(3)
+
+
+def _raw_variance_per_element(draw: Draw) -> tuple[Tensor, ...]:
+    student, teacher = _features(draw)
+    return student, draw().requires_grad_(), teacher
+
+
+def _raw_variance_per_channel(draw: Draw) -> tuple[Tensor, ...]:
+    student, teacher = _features(draw)
+    return student, draw(student.shape[1], *(1,) * (student.ndim - 2)).requires_grad_(), teacher
+
+
+def _with_variance(draw: Draw) -> tuple[Tensor, ...]:
+    return *_features(draw), draw().abs_().add_(0.1).requires_grad_()
+
+
+def _neighbours(draw: Draw) -> tuple[Tensor, ...]:
+    (student, teacher), (next_student, next_teacher) = _features(draw), _features(draw)
+    return student, next_student, teacher, next_teacher
+
+
+class Subject(NamedTuple):
+    """All that the benchmarks know about one loss."""
+
+    function: Callable[..., Tensor]
+    formula: Callable[..., Tensor]  # the peers', for one layer
+    module: Callable[..., Tensor] | None = None
+    compat: Callable[..., Tensor] | None = None
+    by_products: Callable[..., Tensor] | None = None  # a rival that is written with bmm
+    over_layers: Callable[[Callable[..., Tensor]], Loss] = _on_columns
+    layer: Callable[[Draw], tuple[Tensor, ...]] = _features
+    shapes: dict[str, list[Shape]] = FEATURES
+    main: tuple[str, ...] = ("wrn",)  # its shapes in the main suite
+    floor_maps: int = 4  # the fewest that forward plus backward can move
+    # The elements of the formula's largest temporary, if that can pass the memory there is.
+    temporary: Callable[[Shape], int] = lambda shape: 0
+    counted_batch: int = 2  # the least at which its traffic for each sample is the full batch's
+    rereads: bool = False  # its tiles are read again from the cache
+
+
+def _broadcast_product(shape: Shape) -> int:
+    return math.prod(shape) * shape[1]
+
+
+_BOTH = "cifar", "resnet50"
+SUBJECTS = {
+    "vid-element": Subject(
+        functional.vid_loss, formulas.vid, layer=_raw_variance_per_element, main=_BOTH, floor_maps=5
+    ),
+    "vid-channel": Subject(
+        functional.vid_loss,
+        formulas.vid,
+        layer=_raw_variance_per_channel,
+        main=_BOTH,
+        floor_maps=3,
+        counted_batch=32,
+    ),
+    "gaussian-nll": Subject(
+        functional.gaussian_nll_loss,
+        formulas.gaussian_nll,
+        kdkernels.GaussianNLLLoss(),
+        layer=_with_variance,
+        floor_maps=5,
+    ),
+    "gram": Subject(
+        functional.gram_loss,
+        formulas.gram,
+        kdkernels.GramLoss(),
+        by_products=formulas.gram_by_products,
+        main=("cifar", "stage1", "stage2", "stage3", "stage4"),
+        rereads=True,
+    ),
+    "gram-attention": Subject(
+        functional.gram_attention_loss,
+        formulas.gram_attention,
+        kdkernels.GramAttentionLoss(),
+        main=_BOTH,
+        rereads=True,
+    ),
+    "kd": Subject(
+        functools.partial(functional.kd_loss, dim=1),
+        formulas.kd,
+        kdkernels.KDLoss(dim=1),
+        repdistiller.DistillKL(4),
+        over_layers=_on_each,
+        layer=_logits,
+        shapes=LOGITS,
+        main=("256x1000", "4096x30522"),
+        floor_maps=3,
+        counted_batch=16,
+    ),
+    "attention": Subject(
+        functional.attention_transfer_loss,
+        formulas.attention,
+        kdkernels.AttentionTransferLoss(),
+        _summed(repdistiller.Attention()),
+        main=_BOTH,
+    ),
+    "nst": Subject(
+        functional.nst_loss,
+        formulas.nst,
+        kdkernels.NSTLoss(),
+        _summed(repdistiller.NSTLoss()),
+        by_products=formulas.nst_by_products,
+        temporary=_broadcast_product,
+        rereads=True,
+    ),
+    "patch-gram": Subject(
+        functional.patch_gram_loss,
+        formulas.patch_gram,
+        kdkernels.PatchGramLoss(),
+        main=("stage3",),
+        temporary=lambda shape: shape[0] * math.prod(shape[2:]) ** 2,
+        rereads=True,
+    ),
+    "similarity": Subject(
+        functional.similarity_loss,
+        formulas.similarity,
+        kdkernels.SimilarityLoss(),
+        _summed(repdistiller.Similarity()),
+        counted_batch=64,
+        rereads=True,
+    ),
+    "fsp": Subject(
+        functional.fsp_loss,
+        formulas.fsp,
+        kdkernels.FSPLoss(),
+        _summed(repdistiller.FSP([], [])),
+        over_layers=_paired,
+        layer=_neighbours,
+        floor_maps=8,
+        temporary=_broadcast_product,
+    ),
 }
+
+
+def ours(loss: str) -> Loss:
+    return SUBJECTS[loss].over_layers(SUBJECTS[loss].function)
 
 
 @dataclass(frozen=True)
@@ -137,8 +240,12 @@ class Case:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{self.loss} {self.shapes} {dtype}{' channels_last' * self.channels_last}"
 
+    @property
+    def subject(self) -> Subject:
+        return SUBJECTS[self.loss]
+
     def sizes(self) -> list[Shape]:
-        shapes = (LOGITS if self.loss == "kd" else FEATURES)[self.shapes]
+        shapes = self.subject.shapes[self.shapes]
         each = max(math.prod(shape[1:]) for shape in shapes)
         batch = int(min(shapes[0][0], max(self.most_elements / each, 2)))
         return [(batch, *shape[1:]) for shape in shapes]
@@ -146,54 +253,26 @@ class Case:
     def map_bytes(self) -> int:
         return sum(map(math.prod, self.sizes())) * self.dtype.itemsize
 
-    def floor_maps(self) -> int:
-        """The fewest feature maps that forward plus backward can move."""
-        fixed = {"vid-element": 5, "gaussian-nll": 5, "vid-channel": 3, "kd": 3, "fsp": 8}
-        return fixed.get(self.loss, 4)
-
     def inputs(self, device: str) -> Layers:
-        return [self._layer(shape, device) for shape in self.sizes()]
-
-    def _layer(self, shape: Shape, device: str) -> tuple[Tensor, ...]:
-        def signed() -> Tensor:
-            tokens = self.channels_last or self.shapes == "bert"
-            stored = (shape[0], *shape[2:], shape[1]) if tokens else shape
+        def draw(shape: Shape, *own: int) -> Tensor:
+            tokens = not own and (self.channels_last or self.shapes == "bert")
+            stored = (shape[0], *shape[2:], shape[1]) if tokens else own or shape
             x = torch.randn(stored, dtype=self.dtype, device=device)
             return x.movedim(-1, 1) if tokens else x
 
-        if self.loss == "kd":
-            return signed().mul_(3).requires_grad_(), signed().mul_(3)
-        student, teacher = signed().relu_().requires_grad_(), signed().relu_()
-        if self.loss == "vid-element":
-            return student, signed().requires_grad_(), teacher
-        if self.loss == "vid-channel":
-            channels = (shape[1],) + (1,) * (len(shape) - 2)
-            return (
-                student,
-                torch.randn(channels, dtype=self.dtype, device=device).requires_grad_(),
-                teacher,
-            )
-        if self.loss == "gaussian-nll":
-            return student, teacher, signed().abs_().add_(0.1).requires_grad_()
-        if self.loss == "fsp":
-            return student, signed().relu_().requires_grad_(), teacher, signed().relu_()
-        return student, teacher
+        return [self.subject.layer(functools.partial(draw, shape)) for shape in self.sizes()]
 
     def contenders(self, device: str) -> dict[str, Loss]:
         """Ours by interface, then the alternatives, none of them compiled yet."""
-        found = {
-            f"ours {name}": losses[self.loss]
-            for name, losses in OURS.items()
-            if self.loss in losses
-        }
-        # These peers broadcast a product of N x C x C x P, and hold about three at once.
-        broadcast = max(math.prod(shape) * shape[1] for shape in self.sizes()) * self.dtype.itemsize
-        if self.loss not in ("nst", "fsp") or broadcast <= {"cpu": 2**30, "cuda": 2**34}.get(
-            device, math.inf
-        ):
-            found["eager"] = _on_each(_FORMULAS[self.loss])
-        if self.loss in ("gram", "nst"):
-            found["bmm"] = _on_each(getattr(formulas, f"{self.loss}_by_products"))
+        subject = self.subject
+        own = {"functional": subject.function, "module": subject.module, "compat": subject.compat}
+        found = {f"ours {name}": subject.over_layers(each) for name, each in own.items() if each}
+        # Eager holds about three of its largest temporary at once.
+        temporary = max(map(subject.temporary, self.sizes())) * self.dtype.itemsize
+        if temporary <= {"cpu": 2**30, "cuda": 2**34}.get(device, math.inf):
+            found["eager"] = _on_each(subject.formula)
+        if subject.by_products:
+            found["bmm"] = _on_each(subject.by_products)
         if self.loss == "kd" and device == "cuda" and len(self.sizes()[0]) == 2:
             found |= _liger()
         return found
@@ -224,16 +303,11 @@ def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]
             x for x in cases if (f"{x.loss} {x.shapes}" in HEADLINE) == (name == "headline")
         )
         return
-    main = {"vid-element": ["cifar", "resnet50"], "vid-channel": ["cifar", "resnet50"]}
-    main |= {
-        "gram": ["cifar", "stage1", "stage2", "stage3", "stage4"],
-        "gram-attention": ["cifar", "resnet50"],
-    }
-    main |= {"kd": ["256x1000", "4096x30522"], "attention": ["cifar", "resnet50"]}
-    for loss in LOSSES:
-        every = list(LOGITS if loss == "kd" else FEATURES)
-        tiny = ["7x1001" if loss == "kd" else "1x24x13x17"]
-        for shapes in {"main": main.get(loss, ["wrn"]), "wide": every, "tiny": tiny}[name]:
+    for loss, subject in SUBJECTS.items():
+        tiny = ["7x1001" if subject.shapes is LOGITS else "1x24x13x17"]
+        for shapes in {"main": list(subject.main), "wide": list(subject.shapes), "tiny": tiny}[
+            name
+        ]:
             case = Case(loss, shapes, dtype, most_elements=most_elements)
             yield case
             if name == "wide" and len(case.sizes()[0]) == 4 and not shapes.startswith("stage"):

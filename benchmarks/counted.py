@@ -58,14 +58,12 @@ def count(case: Case) -> dict[str, Any]:
             "launches": traffic.launches,
             "peak_maps": traffic.peak_bytes / case.map_bytes(),
         }
-    # The same Gram work for each sample, but a shared variance's sums are spread over the batch.
-    batch = {"vid-channel": 32, "similarity": 64, "kd": 16}.get(case.loss, 2)
+    batch, reread = case.subject.counted_batch, case.subject.rereads
     small = replace(case, most_elements=batch * max(math.prod(shape[1:]) for shape in case.sizes()))
     with tuning.force(tuning.Settings(multiprocessors=1, tile=2**15)):
         traffic = steady_traffic(ours, small.inputs("cpu"))
-    reread = case.loss in ("gram", "gram-attention", "nst", "similarity")
     row["ours"]["maps"] = (traffic.distinct_bytes if reread else traffic.bytes) / small.map_bytes()
-    return {"case": case.name, "floor": case.floor_maps(), **row}
+    return {"case": case.name, "floor": case.subject.floor_maps, **row}
 
 
 def main() -> None:

@@ -17,12 +17,12 @@ from tools.cards import planned_for
 from tools.emulator import emulate
 from tools.traffic import without_launches
 
-from .cases import LOSSES, OURS, Case
+from .cases import SUBJECTS, Case, ours
 
 
 def microseconds(case: Case, stub: AbstractContextManager[Any]) -> tuple[float, float]:
     """The median forward and backward, the latter with autograd's own engine."""
-    layers, loss = case.inputs("cpu"), OURS["functional"][case.loss]
+    layers, loss = case.inputs("cpu"), ours(case.loss)
     inputs, upstream = [x for layer in layers for x in layer if x.requires_grad], torch.tensor(0.5)
     forward, backward = [], []
     with stub, planned_for("sm_90"), kdkernels.backend("triton"):
@@ -38,7 +38,7 @@ def microseconds(case: Case, stub: AbstractContextManager[Any]) -> tuple[float, 
 
 def main() -> None:
     rows = []
-    for loss in LOSSES:
+    for loss in SUBJECTS:
         if loss != "fsp":
             case = Case(loss, "64x100" if loss == "kd" else "resnet34", most_elements=0)
             stubbed, found = (

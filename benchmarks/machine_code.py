@@ -10,13 +10,13 @@ from tools.cards import CARDS
 from tools.compile_only import compile_only
 from tools.disassembly import Kernel, describe
 
-from .cases import OURS, Case, step, suite
+from .cases import Case, ours, step, suite
 
 
 def kernels(case: Case, target: str = "sm_90") -> list[Kernel]:
     """The distinct kernels of a case's forward and backward."""
     with compile_only(target) as launches:
-        step(OURS["functional"][case.loss], case.inputs("meta"))
+        step(ours(case.loss), case.inputs("meta"))
     return describe(launches)
 
 

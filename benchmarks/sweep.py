@@ -10,7 +10,7 @@ import kdkernels
 from kdkernels.kernels.runtime import tuning
 
 from . import report, timing
-from .cases import OURS, Case, step
+from .cases import Case, ours, step
 
 STREAMING = [("vid-channel", "resnet50"), ("vid-element", "resnet50"), ("attention", "resnet50")]
 GRAMS = [("gram", f"stage{k}") for k in range(1, 5)]
@@ -38,7 +38,7 @@ def main() -> None:
             {name: value} for name, values, on in SWEEPS if (loss, shapes) in on for value in values
         ]
         case = Case(loss, ("7x1001" if loss == "kd" else "1x24x13x17") if options.tiny else shapes)
-        run = functools.partial(step, OURS["functional"][loss], case.inputs(timing.DEVICE))
+        run = functools.partial(step, ours(loss), case.inputs(timing.DEVICE))
         for change in [{}, *changes[: 1 if options.tiny else None]]:
             if (case.name, change) in done:
                 continue

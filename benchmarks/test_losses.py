@@ -51,5 +51,5 @@ def test_loss(case: Case, contender: str, measure: Callable[..., None]) -> None:
         case=case.name,
         batch=case.sizes()[0][0],
         contender=contender,
-        floor_bytes=case.floor_maps() * case.map_bytes(),
+        floor_bytes=case.subject.floor_maps * case.map_bytes(),
     )

@@ -48,13 +48,13 @@ def stages(folder: Path, tiny: bool) -> list[Stage]:
             Stage("settings", ["benchmarks.sweep", str(folder / "sweep.jsonl"), "--tiny"]),
         ]
     return [
-        tests("accuracy", check, "tests/kernels/test_compiled_values.py", "-m", "not sweep"),
+        tests("accuracy", check),
         *timed("headline speed", "--suite=headline"),
         tests("graphs and streams", on_gpu, "-k", "not past_the_limits"),
         tests("past 2**31 elements", on_gpu, "-k", "past_the_limits", workers=1),
         *timed("other speed", "--suite=rest"),
         Stage("cold start", ["benchmarks.cold_start", str(folder / "cold.jsonl")]),
-        tests("real shapes", "tests/kernels/test_compiled_values.py", "-m", "sweep"),
+        tests("real shapes", "tests/kernels/test_compiled_values.py"),
         tests("contract", "tests/contract", "tests/losses", "-m", "not gpu", "-k", "not torch"),
         Stage("settings", ["benchmarks.sweep", str(folder / "sweep.jsonl")]),
     ]

@@ -97,3 +97,8 @@ def fsp(s_first: Tensor, s_second: Tensor, t_first: Tensor, t_second: Tensor) ->
         return (x.flatten(2)[:, :, None] * y.flatten(2)[:, None]).mean(-1)
 
     return (flow(s_first, s_second) - flow(t_first, t_second)).pow(2).mean()
+
+
+def patch_gram(student: Tensor, teacher: Tensor) -> Tensor:
+    s, t = (F.normalize(x.flatten(2).mT, dim=-1) for x in (student, teacher))
+    return F.mse_loss(s @ s.mT, t @ t.mT)

@@ -47,9 +47,10 @@ def cases(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, str, 
     yield "gaussian_nll_loss", "", [student, teacher, (teacher + 0.5).requires_grad_()]
     yield "kd_loss", "100 classes", [signed(16, 100), signed(16, 100).detach()]
     yield "kd_loss", "30,522 classes", [signed(2, 30522), signed(2, 30522).detach()]
-    for name in ("gram_loss", "gram_attention_loss", "nst_loss"):
-        yield name, "many positions", pair(2, 24, 36, 36)
-        yield name, "many channels", pair(2, 288, 7, 7)
+    for name in ("gram_loss", "gram_attention_loss", "nst_loss", "patch_gram_loss"):
+        yield name, "many positions", pair(1, 24, 20, 18)
+        yield name, "many channels", pair(1, 272, 7, 7)
+    yield "gram_loss", "a split sum", pair(2, 24, 36, 36)
     deep = pair(1, 264, 4, 4)[0]
     yield "gram_loss", "positions swapped", [deep, 1.1 * deep.detach().flip(2, 3)]
     yield "attention_transfer_loss", "", [student, teacher]

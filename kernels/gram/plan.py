@@ -133,7 +133,9 @@ class Engine:
         settings = self.request.settings
         stages = settings.gram_stages if settings.shared_bytes > 128 * 1024 else 2
         # Two warp groups would each split the same float32 tile into its TF32 parts.
-        warps = 4 if self.dtype == torch.float32 and not self.thin else 8
+        # In float64, they would spill the exact form's sums.
+        one_group = self.dtype == torch.float32 and not self.thin
+        warps = 4 if one_group or (self.itemsize == 8 and body is exact.gradient) else 8
         return Task(body, self.samples * each, plan, warps, stages, phase)
 
 

@@ -88,7 +88,7 @@ def _plan_layer(
     itemsize = max(student.dtype.itemsize, teacher.dtype.itemsize)
     # Wider elements, narrow loads and further outputs all take registers.
     spare_registers = itemsize == 2 and logits.vector_width() > 1 and not teacher.needs_grad
-    widest = settings.class_tile // (1 if spare_registers else 2)
+    widest = settings.class_tile // (1 if spare_registers else max(itemsize // 2, 2))
     cols = min(power_of_two(classes), 32 if logits.ROW_VECTOR else widest)
     tile = max(widest // (2 if logits.ROW_VECTOR else 4), cols)
     programs = one_pass.share_out(cdiv(height, tile // cols), settings.programs)

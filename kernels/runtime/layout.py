@@ -101,9 +101,8 @@ def view(
         length, batch = own[1], layout.shape[0]
         if len(own) == 2 and dims[0] == 0 and batch < _LARGEST_BATCH:
             length //= batch
-        in_one_load = 16 // layout.dtype.itemsize
-        aligned = math.gcd(in_one_load, length, *own[2::2], *other[::2], sample_stride)
-        return next(each for each in widths if each <= aligned)
+        aligned = math.gcd(widths[0], length, *own[2::2], *other[::2], sample_stride)
+        return min(next(each for each in widths if each <= aligned), 16 // layout.dtype.itemsize)
 
     row_vector, col_vector = width(rows, down, across), width(cols, across, down)
     return View(tuple(down[:-1]), tuple(across[:-1]), row_vector, col_vector, _has_batch(rows))

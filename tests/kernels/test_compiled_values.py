@@ -1,12 +1,16 @@
 """The paths that only compiled code has: wide accesses, pipelines and tensor cores."""
 
+import re
+from unittest import mock
+
 import pytest
 import torch
 
 from kdkernels import functional
 from kdkernels.cli import accuracy
 from tests import support
-from tests.support import DEVICE, DTYPES, features, signed
+from tests.support import DEVICE, DTYPES, ROOT, features, signed
+from tools.compile_only import variants
 
 pytestmark = [pytest.mark.compiled, pytest.mark.usefixtures("kernels")]
 F32, BF16, F16 = DTYPES
@@ -67,6 +71,7 @@ SHAPES = {
     "gram-attention": (1, 264, 9, 8),
     "gram-attention thin": (2, 264, 3, 8),
     "nst": (2, 24, 5, 8),
+    "patch-gram": (2, 24, 5, 8),
 }
 
 
@@ -168,8 +173,8 @@ def test_zero_at_the_teacher(loss, dtype):
 @pytest.mark.sweep
 def test_exact_form(loss, dtype, launches):
     name, _, teacher = call(loss, SHAPES["gram thin"], dtype)
-    student = (teacher.flip(2, 3) * (1 + 0.2 * signed(264, 1, 1))).to(dtype).requires_grad_()
-    check(name, student, teacher, dtype=dtype)
+    student = (teacher.flip(2, 3) * (1 + 0.1 * signed(264, 1, 1))).to(dtype).requires_grad_()
+    check(name, student, teacher, dtype=dtype, slack=2 if dtype == F32 else 1)  # 2e-6 / 0.1
     assert launches[-1].counts["tensor flops"] > 2 * 2 * 3 * 264 * 264 * 24
 
 
@@ -198,21 +203,51 @@ def test_kd_with_every_option(classes):
     check(name, student, teacher.requires_grad_(), temperature, dtype=BF16, **options)
 
 
-# Between them, these launch every body. They have the forms of ResNet-50's stages and of BERT's
-# logits, at fewer channels or positions: see `test_these_are_the_forms_of_real_shapes`.
+# The loss, a small shape, and a sample of ResNet-50's, a wide ResNet's or BERT's that it is like.
 LIKE_REAL = [
-    ("vid", (1, 256, 16, 16), (256, 256, 56, 56), BF16, "contiguous"),
-    ("vid-channel", (2, 64, 7, 7), (256, 2048, 7, 7), BF16, "contiguous"),
-    ("kd", (1, 4106), (4096, 30522), BF16, "contiguous"),
-    ("attention", (1, 64, 14, 14), (256, 1024, 14, 14), BF16, "contiguous"),
-    ("gram-attention", (1, 128, 1088), (256, 256, 3136), BF16, "contiguous"),
-    ("gram", (1, 2048, 7, 7), (256, 2048, 7, 7), F16, "channels_last"),
-    ("gram", (1, 272, 2, 34), (16, 1024, 14, 14), BF16, "contiguous"),
-    ("nst", (1, 16, 136), (64, 128, 256), BF16, "contiguous"),
-    ("similarity", (8, 8, 16), (64, 32, 1024), BF16, "contiguous"),
+    ("vid", (1, 256, 16, 16), (256, 56, 56), BF16, "contiguous"),
+    ("vid-channel", (2, 64, 7, 7), (2048, 7, 7), BF16, "contiguous"),
+    ("kd", (1, 4106), (30522,), BF16, "contiguous"),
+    ("attention", (1, 256, 14, 14), (1024, 14, 14), BF16, "contiguous"),
+    ("gram-attention", (1, 128, 1088), (256, 3136), BF16, "contiguous"),
+    ("gram", (1, 2048, 7, 7), (2048, 7, 7), F16, "channels_last"),
+    ("gram", (1, 272, 2, 34), (1024, 14, 14), BF16, "contiguous"),
+    ("nst", (1, 16, 136), (64, 256), BF16, "contiguous"),
+    ("similarity", (8, 8, 16), (32, 1024), BF16, "contiguous"),
 ]
 
 
-@pytest.mark.parametrize(("loss", "shape", "real", "dtype", "layout"), LIKE_REAL, ids=str)
-def test_the_forms_that_real_shapes_choose(loss, shape, real, dtype, layout):
-    check(*call(loss, shape, dtype, layout), dtype=dtype)
+@pytest.mark.emulator
+def test_every_body_in_a_form_that_real_shapes_choose(launches):
+    """Each small case compiles no kernel that its real shapes, at some batch, do not."""
+    for loss, small, real, dtype, layout in LIKE_REAL:
+        with variants() as compiled:
+            for shape in [*((batch, *real) for batch in (1, 64, 256)), small]:
+                compiled.clear()
+                with torch.device("meta"), mock.patch.object(support, "DEVICE", "meta"):
+                    name, *arguments = call(loss, shape, dtype, layout)
+                getattr(functional, name)(*arguments).backward()
+        assert compiled == [], loss
+        check(*call(loss, small, dtype, layout), dtype=dtype)
+    name, student, _ = call("gram", (1, 272, 2, 34), BF16)
+    check(name, student, 1.1 * student.detach().flip(3), dtype=BF16)  # takes the exact form
+    assert launches[-1].counts["tensor flops"] > 0
+    assert {each.name for each in launches} == {"kdkernels_add_up", *bodies()}
+
+
+def bodies():
+    """The name of every kernel whose first parameters are a program and a plan."""
+    for file in ROOT.glob("kernels/*/*.py"):
+        for name in re.findall(r"def ([a-z]\w+)\(\s*program: tl.tensor,\s+plan", file.read_text()):
+            yield f"kdkernels_{file.parent.name}_{file.stem}_{name}"
+
+
+def test_16_bit_kd_is_zero_at_the_teacher():
+    _, student, teacher = call("kd", (64, 1000), BF16, gap=0)
+    assert functional.kd_loss(student, teacher).item() == 0
+
+
+def test_layers_of_one_form_and_of_different_sizes_share_a_launch():
+    layers = [call("vid-channel", (2, c, side, side), BF16) for c, side in [(32, 9), (64, 7)]]
+    names, *arguments = map(list, zip(*layers, strict=True))
+    check(names[0], *arguments, dtype=BF16, per_layer=True)

@@ -72,6 +72,9 @@ VARIANTS = {
         *pair(7, 96, 13, 17, dtype=d), 2.5, variant="zoo"
     ),
     "nst": lambda d: functional.nst_loss(*pair(7, 96, 13, 17, dtype=d)),
+    "patch gram": lambda d: functional.patch_gram_loss(
+        *(x.mT for x in pair(32, 196, 768, dtype=d)), weight=meta(32, 196, dtype=torch.bool)
+    ),
     "similarity": lambda d: functional.similarity_loss(*pair(256, 64, 16, 16, dtype=d)),
 }
 

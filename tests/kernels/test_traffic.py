@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kdkernels
-from benchmarks.cases import OURS, Case, step
+from benchmarks.cases import Case, ours, step
 from benchmarks.counted import steady_traffic
 from kdkernels import functional
 from kdkernels.kernels.runtime import tuning
@@ -14,7 +14,6 @@ from tests.support import LAYOUTS, assert_same_bits, learned, signed
 from tools.traffic import count_traffic, without_launches
 
 pytestmark = pytest.mark.interpreter
-LOSS = OURS["functional"]
 STAGES = [(32, 8, 16, 8), (32, 8, 8, 8), (32, 8, 14, 14), (32, 16, 7, 7)]
 
 
@@ -40,7 +39,7 @@ def maps(count, layers):
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "chunk"])
 def test_vid_in_steady_training(per_channel, most, layout):
     layers = vid_layers(per_channel, layout)
-    traffic = steady_traffic(LOSS["vid-element"], layers)
+    traffic = steady_traffic(ours("vid-element"), layers)
     assert math.floor(most) <= maps(traffic.bytes, layers) <= most
     assert traffic.launches == 3
 
@@ -72,7 +71,7 @@ def test_a_packed_head_is_read_and_differentiated_in_place():
 @pytest.mark.parametrize(("classes", "most"), [(1000, 3.05), (9000, 5.05)])
 def test_kd(classes, most):
     layers = [(learned(signed(8, classes)), signed(8, classes))]
-    assert 3 <= maps(steady_traffic(LOSS["kd"], layers).bytes, layers) <= most
+    assert 3 <= maps(steady_traffic(ours("kd"), layers).bytes, layers) <= most
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,7 @@ def test_kd(classes, most):
 def test_the_losses_with_two_passes(loss, shape, most):
     layers = [(learned(signed(*shape, dtype=torch.bfloat16)), signed(*shape, dtype=torch.bfloat16))]
     with tuning.force(tuning.Settings(multiprocessors=1)):
-        assert maps(steady_traffic(LOSS[loss], layers).distinct_bytes, layers) <= most
+        assert maps(steady_traffic(ours(loss), layers).distinct_bytes, layers) <= most
 
 
 @pytest.mark.parametrize(
@@ -97,7 +96,7 @@ def test_the_losses_with_two_passes(loss, shape, most):
 )
 def test_launches_for_all_cifar_layers(loss, most):
     with without_launches() as traffic:
-        step(LOSS[loss], Case(loss, "cifar").inputs("meta"))
+        step(ours(loss), Case(loss, "cifar").inputs("meta"))
     assert traffic.launches <= most
 
 
@@ -106,7 +105,7 @@ def test_launches_for_all_cifar_layers(loss, most):
 def test_no_channel_matrix_at_2048_by_7_by_7(loss, name):
     layers = Case(loss, "stage4", torch.float32).inputs("meta")
     with count_traffic() as traffic, without_launches(traffic), kdkernels.backend(name):
-        step(LOSS[loss], layers)
+        step(ours(loss), layers)
     assert traffic.peak_bytes / 256 < 2048**2 * 4 / 3
 
 
@@ -115,7 +114,7 @@ def test_nst_and_fsp_broadcast_no_product(name):
     for loss in ("nst", "fsp"):
         layers = Case(loss, "stage1", torch.float32).inputs("meta")
         with count_traffic() as traffic, without_launches(traffic), kdkernels.backend(name):
-            step(LOSS[loss], layers)
+            step(ours(loss), layers)
         assert maps(traffic.peak_bytes, layers) < 20  # the peers' is over 256
 
 
@@ -132,7 +131,7 @@ def test_batch_16_fills_an_h100(loss):
             )
         ]
         with without_launches() as forward:
-            value = LOSS[loss](layers)
+            value = ours(loss)(layers)
         with without_launches() as backward:
             value.backward()
         assert min(forward.grids[0], backward.grids[0])[0] >= 132, case.name

@@ -50,6 +50,7 @@ LIMITS = {
     "gram": (24, 12),
     "gram_attention": (32, 16),
     "nst": (32, 16),
+    "patch_gram": (32, 16),
     "attention_transfer": (12, 6),
 }
 
