@@ -20,10 +20,11 @@ check: $(VENV)/.runtime
 	$(BIN)/python -m kdkernels check
 
 # Triton either interprets or compiles, so this takes two processes. ARGS may leave one empty.
+QUICK ?= and not sweep
 OR_NONE_CHOSEN = $(if $(ARGS),|| [ $$? = 5 ])
 test: $(VENV)/.dev
-	$(PYTEST) -m "not compiled and not emulator" $(ARGS) $(OR_NONE_CHOSEN)
-	KDKERNELS_EMULATE=sm_90 $(PYTEST) -m "(compiled or emulator) and not sweep" $(ARGS) $(OR_NONE_CHOSEN)
+	$(PYTEST) -m "not compiled and not emulator $(QUICK)" $(ARGS) $(OR_NONE_CHOSEN)
+	KDKERNELS_EMULATE=sm_90 $(PYTEST) -m "(compiled or emulator) $(QUICK)" $(ARGS) $(OR_NONE_CHOSEN)
 
 emulate: $(VENV)/.dev
 	KDKERNELS_EMULATE=sm_90 $(PYTEST) tests/tools tests/kernels/test_machine_code.py

@@ -13,10 +13,12 @@ import torch
 from tabulate import tabulate
 
 import kdkernels
+from kdkernels.kernels.runtime.planning import schedule_for
 from tools.cards import planned_for
 from tools.emulator import emulate
 from tools.traffic import without_launches
 
+from . import timing
 from .cases import SUBJECTS, Case, ours
 
 
@@ -36,6 +38,17 @@ def microseconds(case: Case, stub: AbstractContextManager[Any]) -> tuple[float, 
     return statistics.median(forward) * 1e6, statistics.median(backward) * 1e6
 
 
+def planning(case: Case) -> float:
+    """The median time that a call takes longer when its shapes are new."""
+    layers, loss, extra = case.inputs("meta"), ours(case.loss), []
+    with without_launches():
+        for _ in range(200):
+            schedule_for.cache_clear()
+            new, known = (timing.seconds(lambda: loss(layers)) for _ in range(2))
+            extra.append(new - known)
+    return statistics.median(extra) * 1e6
+
+
 def main() -> None:
     rows = []
     for loss in SUBJECTS:
@@ -45,7 +58,7 @@ def main() -> None:
                 microseconds(case, without_launches()),
                 microseconds(case, emulate(execute=False)),
             )
-            rows.append((loss, len(case.sizes()), *stubbed, *found))
+            rows.append((loss, len(case.sizes()), *stubbed, *found, planning(case)))
     headers = (
         "loss",
         "layers",
@@ -53,6 +66,7 @@ def main() -> None:
         "backward",
         "forward with Triton's",
         "backward with Triton's",
+        "new shapes",
     )
     print(tabulate(rows, headers, tablefmt="github", floatfmt=".0f"))
 

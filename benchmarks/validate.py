@@ -44,7 +44,7 @@ def stages(folder: Path, tiny: bool) -> list[Stage]:
     if tiny:
         return [
             tests("accuracy", check, "-k", "test_case and kd_loss"),
-            *timed("headline speed", "--suite=tiny", "--no-compile", "-k", "test_loss"),
+            *timed("headline speed", "--suite=tiny", "--no-compile", "-k", "test_loss and kd"),
             Stage("settings", ["benchmarks.sweep", str(folder / "sweep.jsonl"), "--tiny"]),
         ]
     return [

@@ -1,29 +1,18 @@
-"""The losses of `functional` in plain, slow, obvious PyTorch: the oracle for every backend."""
+"""The losses of `functional`, each by the plain `formula` in its file: the oracle."""
 
-from .losses.attention import attention_transfer_reference as attention_transfer_loss
-from .losses.fsp import fsp_reference as fsp_loss
-from .losses.gram import gram_attention_reference as gram_attention_loss
-from .losses.gram import gram_reference as gram_loss
-from .losses.kd import distillation_reference as distillation_loss
-from .losses.kd import kd_reference as kd_loss
-from .losses.nst import nst_reference as nst_loss
-from .losses.patch_gram import patch_gram_reference as patch_gram_loss
-from .losses.similarity import similarity_reference as similarity_loss
-from .losses.vid import gaussian_nll_reference as gaussian_nll_loss
-from .losses.vid import packed_vid_reference as packed_vid_loss
-from .losses.vid import vid_reference as vid_loss
+from . import functional
+from .core.loss import reference_of
+from .losses.kd import distillation_reference
 
-__all__ = [
-    "attention_transfer_loss",
-    "distillation_loss",
-    "fsp_loss",
-    "gaussian_nll_loss",
-    "gram_attention_loss",
-    "gram_loss",
-    "kd_loss",
-    "nst_loss",
-    "packed_vid_loss",
-    "patch_gram_loss",
-    "similarity_loss",
-    "vid_loss",
-]
+distillation_loss = distillation_reference
+attention_transfer_loss = reference_of(functional.attention_transfer_loss)
+fsp_loss = reference_of(functional.fsp_loss)
+gaussian_nll_loss = reference_of(functional.gaussian_nll_loss)
+gram_attention_loss = reference_of(functional.gram_attention_loss)
+gram_loss = reference_of(functional.gram_loss)
+kd_loss = reference_of(functional.kd_loss)
+nst_loss = reference_of(functional.nst_loss)
+packed_vid_loss = reference_of(functional.packed_vid_loss)
+patch_gram_loss = reference_of(functional.patch_gram_loss)
+similarity_loss = reference_of(functional.similarity_loss)
+vid_loss = reference_of(functional.vid_loss)

@@ -28,14 +28,14 @@ MUTANTS = {
         ("a record read too early", "            tl.debug_barrier()\n", "", EMULATED),
     ],
     "kernels/runtime/launch.py": [
-        ("one upstream for all layers", "slot.layer * per_layer", "0", CONTRACT),
-        ("a grid of two axes", "launch.programs, 1, 1", "launch.programs, 2, 1", CONTRACT),
+        ("one upstream for all layers", "upstream += slot.upstream", "pass", CONTRACT),
+        ("a grid of two axes", "(task.programs, 1, 1)", "(task.programs, 2, 1)", CONTRACT),
     ],
     "kernels/runtime/layout.py": [
         (
             "32-bit offsets for a batch",
-            "col_vector, _has_batch(rows))",
-            "col_vector, False)",
+            "not rows or rows[0] == 0",
+            "False",
             CONTRACT,
         ),
         ("32-bit offsets in a sample", "reach < 2**30", "True", CONTRACT),
@@ -52,7 +52,7 @@ MUTANTS = {
         ("x / x taken for 1", "s_sum == t_sum, 0.0", "s_sum < 0, 0.0", EMULATED),
     ],
     "kernels/gram/tiles.py": [
-        ("mirror tiles not counted", "tl.where(i == j, 1.0, 2.0)", "1.0", GRAM),
+        ("mirror tiles not counted", "tl.where(place.i == place.j, 1.0, 2.0)", "1.0", GRAM),
         ("float16 not scaled", "16384.0 / tl.maximum(largest, 1e-30)", "1.0 + 0 * largest", GRAM),
     ],
     "kernels/gram/thin.py": [
@@ -64,7 +64,7 @@ MUTANTS = {
         ),
     ],
     "kernels/gram/exact.py": [
-        ("no exact form", "terms <= plan.cancellation * squares", "terms >= 0", GRAM),
+        ("no exact form", "terms <= plan.saved.cancellation * squares", "terms >= 0", GRAM),
     ],
     "kdkernels/core/loss.py": [
         ("a buffer used twice", "call, ctx.call = ctx.call, None", "call = ctx.call", CONTRACT),

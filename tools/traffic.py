@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from triton.runtime import KernelInterface, interpreter
+from triton.runtime import interpreter
 
 import kdkernels
 from kdkernels.kernels.runtime import launch
@@ -141,7 +141,7 @@ def count_traffic() -> Iterator[Traffic]:
         _counters.pop()
 
 
-class _Unlaunched(KernelInterface):
+class _Unlaunched:
     def __init__(self, traffic: Traffic) -> None:
         self.traffic = traffic
 
@@ -157,7 +157,7 @@ def without_launches(traffic: Traffic | None = None) -> Iterator[Traffic]:
     stub = _Unlaunched(traffic or Traffic())
     with (
         fresh_schedules(),
-        mock.patch.multiple(launch, _run_body=stub, kdkernels_add_up=stub),
+        mock.patch.object(launch, "_run_body", stub),
         kdkernels.backend("triton"),
     ):
         yield stub.traffic

@@ -61,9 +61,8 @@ def errors(name: str, *args: Any, **kwargs: Any) -> Errors:
     wanted = torch.autograd.grad(want, differentiated((exact_args, exact_kwargs)), upstream)
 
     inputs, scale = differentiated((args, kwargs)), 1.0
-    halves = [
-        w for x, w in zip(inputs, wanted, strict=True) if x.dtype == torch.float16 and w.any()
-    ]
+    both = zip(inputs, wanted, strict=True)
+    halves = [w for x, w in both if x.dtype == torch.float16 and w.any()]
     if halves:  # the loss scale that GradScaler would settle on
         scale = 2.0 ** math.floor(math.log2(3e4 / max(w.abs().max().item() for w in halves)))
     got = getattr(functional, name)(*args, **kwargs)

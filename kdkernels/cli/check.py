@@ -1,6 +1,7 @@
 """`python -m kdkernels check`: are the kernels right on this machine?"""
 
 import contextlib
+import importlib
 import platform
 from collections.abc import Iterator
 from typing import Any
@@ -16,16 +17,12 @@ from . import accuracy
 
 def environment(device: torch.device) -> dict[str, str]:
     """What a bug report or a benchmark result must name."""
-    triton_version = "not installed"
-    if backends.HAS_TRITON:
-        import triton
-
-        triton_version = triton.__version__
+    triton = importlib.import_module("triton").__version__ if backends.HAS_TRITON else "none"
     return {
         "kdkernels": __version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
-        "triton": triton_version,
+        "triton": triton,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
     }
 

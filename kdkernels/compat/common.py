@@ -11,6 +11,8 @@ from ..core import backends
 from ..losses.heads import pooled_alike
 from ..losses.vid import raw_variance
 
+Layers = Sequence[Tensor]
+
 
 def raw_variances(channels: int, variance: float, eps: float) -> nn.Parameter:
     return nn.Parameter(torch.full((channels,), raw_variance(variance, eps)))
@@ -23,23 +25,15 @@ def summed_kd(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
 
 
 def each_layer(
-    loss: Callable[..., Tensor],
-    students: Sequence[Tensor],
-    teachers: Sequence[Tensor],
-    *options: float,
+    loss: Callable[..., Tensor], students: Layers, teachers: Layers, *options: float
 ) -> list[Tensor]:
     """One loss for each layer. Only the kernels gain from taking the layers together."""
     if len(students) == len(teachers) and not (students and backends.uses_kernels(students[0])):
-        return [
-            loss(student, teacher, *options)
-            for student, teacher in zip(students, teachers, strict=True)
-        ]
+        return [loss(s, t, *options) for s, t in zip(students, teachers, strict=True)]
     return list(loss(students, teachers, *options, per_layer=True).unbind())
 
 
-def pooled_layers(
-    students: Sequence[Tensor], teachers: Sequence[Tensor]
-) -> tuple[list[Tensor], list[Tensor]]:
+def pooled_layers(students: Layers, teachers: Layers) -> tuple[list[Tensor], list[Tensor]]:
     """Pool each pair alike. Extra layers stay, for the loss to refuse."""
     students, teachers = list(students), list(teachers)
     for k in range(min(len(students), len(teachers))):

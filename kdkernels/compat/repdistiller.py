@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from .. import functional
 from ..losses.fsp import pooled_fsp_losses
 from ..losses.heads import cast_for, pointwise_head, pooled_alike
-from .common import each_layer, pooled_layers, raw_variances, summed_kd
+from .common import Layers, each_layer, pooled_layers, raw_variances, summed_kd
 
-Layers = Sequence[Tensor]
+Shapes = Sequence[Sequence[int]]
 
 
 class VIDLoss(nn.Module):
@@ -60,9 +60,7 @@ class Similarity(nn.Module):
 
 
 class FSP(nn.Module):
-    def __init__(
-        self, s_shapes: Sequence[Sequence[int]], t_shapes: Sequence[Sequence[int]]
-    ) -> None:
+    def __init__(self, s_shapes: Shapes, t_shapes: Shapes) -> None:
         super().__init__()
         student, teacher = ([shape[1] for shape in shapes] for shapes in (s_shapes, t_shapes))
         if student != teacher:

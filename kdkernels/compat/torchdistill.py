@@ -10,8 +10,8 @@ from torchdistill.losses.registry import register_mid_level_loss
 from torchdistill.models import wrapper
 from torchdistill.models.registry import register_auxiliary_model_wrapper
 
-from .. import functional
 from ..core.maths import at_least_float32
+from ..functional import attention_transfer_loss, gaussian_nll_loss, kd_loss
 from ..losses.heads import cast_for, pointwise_head
 from ..losses.vid import variance
 from .common import raw_variances
@@ -60,29 +60,16 @@ class KDLoss(nn.Module):
         self.plain_cross_entropy = set(kwargs) <= {"ignore_index"}
 
     def forward(
-        self,
-        student_io_dict: IO,
-        teacher_io_dict: IO,
-        targets: Tensor | None = None,
-        *args: Any,
-        **kwargs: Any,
+        self, student_io_dict: IO, teacher_io_dict: IO, targets: Any = None, *_: Any, **__: Any
     ) -> Tensor:
         student = student_io_dict[self.student_module_path][self.student_module_io]
         teacher = teacher_io_dict[self.teacher_module_path][self.teacher_module_io]
         from_row_mean = {"batchmean": math.prod(student.shape[2:]), "mean": 1 / student.shape[1]}
         scale = from_row_mean.get(self.reduction, 1)
 
-        def kd(weight: float, **hard: Any) -> Tensor:
-            reduction = self.cross_entropy_loss.reduction
-            return functional.kd_loss(
-                student,
-                teacher,
-                self.temperature,
-                dim=1,
-                reduction=reduction,
-                kd_weight=weight * scale,
-                **hard,
-            )
+        def kd(weight: float, **more: Any) -> Tensor:
+            more |= {"reduction": self.cross_entropy_loss.reduction, "kd_weight": weight * scale}
+            return kd_loss(student, teacher, self.temperature, dim=1, **more)
 
         if not self.alpha or targets is None:
             # torchdistill drops T**2 here, and configs rely on it.
@@ -90,9 +77,8 @@ class KDLoss(nn.Module):
         if self.plain_cross_entropy and not targets.is_floating_point():
             ignored = self.cross_entropy_loss.ignore_index
             return kd(self.beta, labels=targets, ce_weight=self.alpha, ignore_index=ignored)
-        return kd(self.beta) + self.alpha * self.cross_entropy_loss(
-            at_least_float32(student), targets
-        )
+        hard = self.cross_entropy_loss(at_least_float32(student), targets)
+        return kd(self.beta) + self.alpha * hard
 
 
 @register_mid_level_loss(key="kdkernels.ATLoss")
@@ -103,14 +89,10 @@ class ATLoss(nn.Module):
             raise ValueError(f"mode must be 'code' or 'paper', not {mode!r}")
         self.at_pairs, self.mode = at_pairs, mode
 
-    def forward(
-        self, student_io_dict: IO, teacher_io_dict: IO, *args: Any, **kwargs: Any
-    ) -> Tensor:
+    def forward(self, student_io_dict: IO, teacher_io_dict: IO, *_: Any, **__: Any) -> Tensor:
         students = _side(student_io_dict, self.at_pairs, "student")
         teachers = _side(teacher_io_dict, self.at_pairs, "teacher")
-        losses = functional.attention_transfer_loss(
-            students, teachers, variant=self.mode, per_layer=True
-        )
+        losses = attention_transfer_loss(students, teachers, variant=self.mode, per_layer=True)
         return _weighted_sum(losses, self.at_pairs)
 
 
@@ -122,16 +104,14 @@ class VIDLoss(nn.Module):
         super().__init__()
         self.feature_pairs = feature_pairs
 
-    def forward(
-        self, student_io_dict: IO, teacher_io_dict: IO, *args: Any, **kwargs: Any
-    ) -> Tensor:
+    def forward(self, student_io_dict: IO, teacher_io_dict: IO, *_: Any, **__: Any) -> Tensor:
         means, variances = zip(*_side(student_io_dict, self.feature_pairs, "student"), strict=True)
         teachers = _side(teacher_io_dict, self.feature_pairs, "teacher")
         for mean, teacher in zip(means, teachers, strict=True):
             if mean.shape != teacher.shape:
                 shapes = f"{tuple(mean.shape)} and the teacher {tuple(teacher.shape)}"
                 raise ValueError(f"the regressor gives {shapes}; tap layers of one shape")
-        losses = functional.gaussian_nll_loss(means, teachers, variances, eps=0, per_layer=True)
+        losses = gaussian_nll_loss(means, teachers, variances, eps=0, per_layer=True)
         return _weighted_sum(losses, self.feature_pairs)
 
 
@@ -174,7 +154,6 @@ class VariationalDistributor4VID(wrapper.VariationalDistributor4VID):
         placement = device, device_ids, distributed, find_unused_parameters
         super().__init__(student_model, {}, *placement, **kwargs)
         for key, config in regressors.items():
-            self.regressor_dict[key] = wrapper.wrap_if_distributed(
-                Regressor4VID(**config["kwargs"]), *placement
-            )
+            regressor = Regressor4VID(**config["kwargs"])
+            self.regressor_dict[key] = wrapper.wrap_if_distributed(regressor, *placement)
             self.io_path_pairs.append((key, config["io"], config["path"]))

@@ -1,13 +1,14 @@
 """The checks that several losses make of their arguments."""
 
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import backends
-from .job import Pair
+from .job import Job, Layer, Pair
 
 Features = Tensor | Sequence[Tensor]
 Weight = Tensor | Sequence[Tensor | None] | None
@@ -44,10 +45,8 @@ def zip_layers(shared: dict[str, Any] | None = None, **features: object) -> list
     for index, layer in enumerate(layers):
         student, teacher = layer[:2]
         if not (isinstance(student, Tensor) and isinstance(teacher, Tensor)):
-            kinds = f"{type(student).__name__} and {type(teacher).__name__}"
-            raise TypeError(
-                f"{name} and {other_name} must be tensors or lists of them, not {kinds}"
-            )
+            kinds = f"got {type(student).__name__} and {type(teacher).__name__}"
+            raise TypeError(f"{name} and {other_name} must be tensors or lists of them: {kinds}")
         same_device(columns[0][0], student, name)
         same_device(student, teacher, other_name)
         if student.dtype not in _FLOATS or teacher.dtype not in _FLOATS:
@@ -88,12 +87,8 @@ def pairs(
 
 def broadcasts(shape: Sequence[int], onto: Sequence[int]) -> bool:
     """Several times as quick as `torch.broadcast_shapes`."""
-    if len(shape) > len(onto):
-        return False
-    for own, other in zip(reversed(shape), reversed(onto), strict=False):
-        if own != 1 and own != other:
-            return False
-    return True
+    sizes = zip(reversed(shape), reversed(onto), strict=False)
+    return len(shape) <= len(onto) and all([own == 1 or own == other for own, other in sizes])
 
 
 def number(value: Any, name: str) -> float:
@@ -109,11 +104,12 @@ def scalar(value: Any, like: Tensor) -> Tensor:
     return one * (value if isinstance(value, int | float) else torch.as_tensor(value))
 
 
-def is_seen_negative(tensor: Tensor) -> bool:
-    """Whether it has a negative entry, where the host can look without waiting."""
-    if tensor.dtype == torch.bool or not (backends.host_can_read(tensor) and tensor.numel()):
-        return False
-    return tensor.detach().amin().item() < 0
+def is_seen_negative(x: Any) -> bool:
+    """Whether a number or a tensor has a negative entry, where the host can look at once."""
+    if not isinstance(x, Tensor):
+        return isinstance(x, Real) and x < 0
+    visible = x.dtype != torch.bool and backends.host_can_read(x) and x.numel() > 0
+    return visible and x.detach().amin().item() < 0
 
 
 def checked_weight(weight: Tensor | None, shape: Sequence[int], like: Tensor) -> Tensor | None:
@@ -131,8 +127,11 @@ def checked_weight(weight: Tensor | None, shape: Sequence[int], like: Tensor) ->
     return weight
 
 
-def check_reduction(reduction: str, layers: int = 1, per_layer: bool = False) -> None:
+def reduced(job: Job[Layer, Any]) -> Job[Layer, Any]:
+    """Check the option `reduction`."""
+    reduction = job.options.reduction
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"unknown reduction {reduction!r}: choose 'mean', 'sum' or 'none'")
-    if reduction == "none" and (layers > 1 or per_layer):
+    if reduction == "none" and (len(job.layers) > 1 or job.per_layer):
         raise ValueError("reduction='none' takes one layer and no per_layer; call it for each")
+    return job

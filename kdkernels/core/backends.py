@@ -12,7 +12,7 @@ from .torch_private import transformed
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 # A subclass may have no memory behind it, as a DTensor or a FakeTensor has none.
-PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
+PLAIN = torch.Tensor, torch.nn.Parameter
 
 # Not a ContextVar, which torch.compile cannot trace on torch 2.11.
 _forced: str | None = None
@@ -45,21 +45,19 @@ def uses_kernels(tensor: torch.Tensor) -> bool:
 
 
 def capability(device: torch.device) -> tuple[int, int]:
-    """Where there is no card to ask, the kernels are planned for an H100."""
+    """Below (8, 0) Triton uses no tensor cores. Without a card, kernels are planned for an H100."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
-
-
-def has_tensor_cores(device: torch.device) -> bool:
-    """Whether Triton can use them. Below sm_80 it cannot, and its products spill their sums."""
-    return capability(device) >= (8, 0)
 
 
 def is_autocast(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
+def is_eager() -> bool:
+    """Whether hooks and a hand-written backward serve. Compilers and transforms have their own."""
+    return not (torch.compiler.is_compiling() or transformed())
+
+
 def host_can_read(tensor: torch.Tensor) -> bool:
     """Whether Python may branch on the values, with no wait and no graph break."""
-    if not tensor.is_cpu or torch.compiler.is_compiling():
-        return False
-    return type(tensor) in PLAIN_TENSORS and not transformed()
+    return tensor.is_cpu and is_eager() and type(tensor) in PLAIN

@@ -55,10 +55,10 @@ class Call(Protocol):
         """For each layer, its named inputs with a gradient or None in each place."""
 
 
-def by_layer(inputs: type[Layer], flat: Sequence[object]) -> list[Layer]:
+def by_layer(inputs: type[Layer], flat: Sequence[Any]) -> list[Layer]:
     """Name the values that autograd or a cache key had to have flat."""
-    each = len(inputs.__match_args__)  # type: ignore[attr-defined]
-    return [inputs(*flat[start : start + each]) for start in range(0, len(flat), each)]  # type: ignore[arg-type]
+    each = len(inputs.__annotations__)
+    return [inputs(*flat[start : start + each]) for start in range(0, len(flat), each)]
 
 
 def is_unreduced(options: object) -> bool:

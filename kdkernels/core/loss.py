@@ -1,10 +1,12 @@
 """The record of a loss, which sends a job to its formula, its portable form or its kernels."""
 
 import dataclasses
+import functools
+import inspect
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, ParamSpec
 
 import torch
 from torch import Tensor
@@ -12,7 +14,9 @@ from torch import Tensor
 from . import backends, layouts, operators, torch_private
 from .job import Call, Job, Layer, Options, Setup, by_layer, is_unreduced
 
+P = ParamSpec("P")
 Flat = Sequence[Tensor | None]
+Form = Callable[[Layer, Options], Tensor]
 Kernels = Callable[[Sequence[Layer], Setup[Options]], Call]
 
 
@@ -26,54 +30,52 @@ class Loss(Generic[Layer, Options]):
     name: str
     inputs: type[Layer]
     options: type[Options]
-    formula: Callable[[Layer, Options], Tensor]
-    portable: Callable[[Layer, Options], Tensor] | None = None  # if the formula is too slow
+    formula: Form[Layer, Options]
+    portable: Form[Layer, Options] | None = None  # if the formula is too slow
     kernels: Callable[[], Kernels[Layer, Options]] | None = None  # imports them, and so Triton
     features: tuple[str, ...] = ("student", "teacher")  # the inputs that kernels differentiate
-    needs_tensor_cores: bool = False  # without them, the portable form gives cuBLAS the products
+    tensor_cores: bool = False  # a card without them takes the portable form, and so cuBLAS
 
     def __post_init__(self) -> None:
-        fields: tuple[str, ...] = self.inputs._fields  # type: ignore[attr-defined]
-        self.is_feature = tuple(name in self.features for name in fields)
-        self.call: Kernels[Layer, Options] | None = None
+        self.is_feature = tuple(name in self.features for name in self.inputs.__annotations__)
         if self.kernels:
+            self.load_kernels = functools.cache(self.kernels)
             self.operator, self.gradient_operator = operators.register(self)
+
+    def function(self, check: Callable[P, Job[Layer, Options]]) -> Callable[P, Tensor]:
+        """Turn a function that checks its arguments into the public one. See `reference_of`."""
+        public = _finishing(check, self.__call__)
+        public.reference = _finishing(check, self.reference)
+        public.reference.__module__ = "kdkernels.reference"
+        return public
 
     def reference(self, job: Job[Layer, Options]) -> Tensor:
         return self._on_whole_tensors(lambda whole: self.evaluate(self.formula, whole), job)
 
-    def __call__(self, job: Job[Layer, Options]) -> Tensor:
+    def __call__(self, job: Job[Layer, Options], unwrapped: bool = False) -> Tensor:
         tensors = [x for layer in job.layers for x in layer]
-        if _is_usual(tensors):
-            return self._dispatch(job, tensors)
-        return self._on_whole_tensors(self._dispatch, job)
-
-    def _dispatch(self, job: Job[Layer, Options], usual: list[Any] | None = None) -> Tensor:
-        tensors = usual or [x for layer in job.layers for x in layer]
-        first, plain = tensors[0], bool(usual) or _is_usual(tensors)
+        first, usual = tensors[0], _is_usual(tensors)
+        if not (usual or unwrapped):
+            return self._on_whole_tensors(lambda whole: self(whole, unwrapped=True), job)
         if not (self.kernels and backends.uses_kernels(first)) or (
-            self.needs_tensor_cores and plain and not backends.has_tensor_cores(first.device)
+            self.tensor_cores and usual and backends.capability(first.device) < (8, 0)
         ):
             return self._portably(job)
         dtype, learning = torch.float32, False
         for x, is_feature in zip(tensors, self.is_feature * len(job.layers), strict=True):
             if x is not None:
-                learning = learning or x.requires_grad
                 if not x.numel():
                     return self._portably(job)
-                if is_feature and x.dtype is torch.float64:
-                    dtype = x.dtype
-        if not plain or torch.compiler.is_compiling():
+                learning = learning or x.requires_grad
+                dtype = x.dtype if is_feature and x.dtype is torch.float64 else dtype
+        if not usual or torch.compiler.is_compiling():
             return self.operator(*operators.compact(tensors), job.per_layer, dtype, *job.options)
         # Inside forward, grad mode is always off and needs_input_grad ignores no_grad.
         if learning and torch.is_grad_enabled():
             return _Fused.apply((self, job, dtype), *tensors)
-        setup = Setup(job.options, job.per_layer, dtype, (False,) * len(tensors))
-        return self.start(job.layers, setup).loss()
+        return self.value(job, dtype)
 
-    def _on_whole_tensors(
-        self, run: Callable[[Job[Layer, Options]], Tensor], job: Job[Layer, Options]
-    ) -> Tensor:
+    def _on_whole_tensors(self, run: Callable[..., Tensor], job: Job[Layer, Options]) -> Tensor:
         """Gather DTensors, and copy inference tensors, which autograd cannot save."""
         tensors = [x for layer in job.layers for x in layer]
         sharded = [x for x in tensors if hasattr(x, "device_mesh")]
@@ -84,60 +86,49 @@ class Loss(Generic[Layer, Options]):
         return type(sharded[0]).from_local(loss, sharded[0].device_mesh) if sharded else loss
 
     def _portably(self, job: Job[Layer, Options]) -> Tensor:
-        layers = [
-            layer if layouts.all_usual(layer) else self._map(layouts.with_grad_layout, layer)
-            for layer in job.layers
-        ]
+        keep = layouts.with_grad_layout
+        layers = [x if layouts.all_usual(x) else self._map(keep, x) for x in job.layers]
         return self.evaluate(self.portable or self.formula, Job(layers, job.options, job.per_layer))
 
-    def evaluate(
-        self, form: Callable[[Layer, Options], Tensor], job: Job[Layer, Options]
-    ) -> Tensor:
-        first = job.layers[0][0]
-        if backends.is_autocast(first):
-            with torch.autocast(first.device.type, enabled=False):
+    def evaluate(self, form: Form[Layer, Options], job: Job[Layer, Options]) -> Tensor:
+        if backends.is_autocast(job.layers[0][0]):
+            with torch.autocast(job.layers[0][0].device.type, enabled=False):
                 return self.evaluate(form, job)
-        losses = [self._evaluate_layer(form, layer, job.options) for layer in job.layers]
+        losses = []
+        for layer in job.layers:
+            both = zip(layer, self.is_feature, strict=True)
+            features = [x for x, is_feature in both if is_feature and x is not None]
+            dtypes, empty = [x.dtype for x in features], not all([x.numel() for x in features])
+            dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+            if dtypes != [dtype] * len(dtypes):
+                layer = self._map(functools.partial(Tensor.to, dtype=dtype), layer)
+            losses.append((self.formula if empty else form)(layer, job.options))
         return torch.stack(losses) if job.per_layer else sum(losses[1:], losses[0])
 
-    def _evaluate_layer(
-        self, form: Callable[[Layer, Options], Tensor], layer: Layer, options: Options
-    ) -> Tensor:
-        dtypes = []
-        for x, is_feature in zip(layer, self.is_feature, strict=True):
-            if is_feature and x is not None:
-                dtypes.append(x.dtype)
-                form = form if x.numel() else self.formula  # only that handles empty input
-        dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-        if dtypes != [dtype] * len(dtypes):
-            layer = self._map(lambda x: x.to(dtype), layer)
-        return form(layer, options)
-
     def _map(self, change: Callable[[Tensor], Tensor], layer: Layer) -> Layer:
-        pairs = zip(layer, self.is_feature, strict=True)
-        changed = [change(x) if is_feature and x is not None else x for x, is_feature in pairs]
+        both = zip(layer, self.is_feature, strict=True)
+        changed = [change(x) if is_feature and x is not None else x for x, is_feature in both]
         return by_layer(self.inputs, changed)[0]
 
-    def start(self, layers: Sequence[Layer], setup: Setup[Options]) -> Call:
-        if self.call is None:
-            assert self.kernels
-            self.call = self.kernels()
-        return self.call(layers, setup)
+    def value(self, job: Job[Layer, Options], dtype: torch.dtype) -> Tensor:
+        """The kernels' loss, with no work towards a gradient."""
+        needs = (False,) * (len(job.layers) * len(self.is_feature))
+        setup = Setup(job.options, job.per_layer, dtype, needs)
+        return self.load_kernels()(job.layers, setup).loss()
 
     def kernels_differentiate(self, needs: Sequence[bool]) -> bool:
         """False if an input such as a weight or a temperature is being learned."""
         return not any(map(operator.gt, needs, itertools.cycle(self.is_feature)))
 
-    def recompute(self, tensors: Flat, setup: Setup[Options], upstream: Tensor) -> Flat:
+    def recompute(self, tensors: Flat, setup: Setup[Any], upstream: Tensor) -> Flat:
         """The kernels' gradients, with no state left by forward."""
         layers: Any = by_layer(self.inputs, tensors)
-        if is_unreduced(setup.options):
-            # The upstream gradient is then one more weight on a sum.
-            weight, options = layers[0].weight, setup.options
+        if is_unreduced(setup.options):  # the upstream gradient is then one more weight on a sum
+            weight = layers[0].weight
             weight = upstream if weight is None else torch.where(weight == 0, 0, upstream * weight)
             layers, upstream = [layers[0]._replace(weight=weight)], upstream.new_ones(())
-            setup = setup._replace(options=options._replace(reduction="sum"))  # type: ignore[attr-defined]
-        call, upstream = self.start(layers, setup), upstream.contiguous()
+            setup = setup._replace(options=setup.options._replace(reduction="sum"))
+        call, upstream = self.load_kernels()(layers, setup), upstream.contiguous()
         call.prepare(upstream)
         return [grad for layer in call.gradients(upstream) for grad in layer]
 
@@ -159,22 +150,32 @@ class Loss(Generic[Layer, Options]):
         return operators.scatter(grads, needs)
 
 
+def reference_of(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """The same checks, and then the loss's `formula`, on every backend."""
+    return function.reference  # type: ignore[attr-defined]
+
+
+def _finishing(check: Callable[..., object], finish: Callable[..., Tensor]) -> Any:
+    def function(*args: object, **kwargs: object) -> Tensor:
+        return finish(check(*args, **kwargs))
+
+    # torch.compile limits the graphs of a code object, so each function gets its own.
+    function.__code__ = function.__code__.replace(co_name=check.__name__)
+    public: Any = functools.wraps(check)(function)
+    public.__signature__ = inspect.signature(check).replace(return_annotation=Tensor)
+    return public
+
+
 def _is_usual(tensors: Flat) -> bool:
     """Whether all are plain tensors that autograd can save."""
     saved = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    for x in tensors:
-        if x is not None and (
-            type(x) not in backends.PLAIN_TENSORS or (saved and x.is_inference())
-        ):
-            return False
-    return True
+    given = [x for x in tensors if x is not None]
+    return all([type(x) in backends.PLAIN and not (saved and x.is_inference()) for x in given])
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, what: tuple[Loss[Any, Any], Job[Any, Any], torch.dtype], *tensors: Tensor | None
-    ) -> Tensor:
+    def forward(ctx: Any, what: tuple[Loss, Job, torch.dtype], *tensors: Tensor | None) -> Tensor:
         (loss, job, dtype), needs = what, ctx.needs_input_grad[1:]
         ctx.loss, ctx.setup, ctx.call = loss, Setup(job.options, job.per_layer, dtype, needs), None
         # Checkpointing and offloading exist to hold less, so under them nothing else is saved.
@@ -184,8 +185,8 @@ class _Fused(torch.autograd.Function):
         backend_marker = torch.empty(0, 7, 11, 13) if hooked else None
         ctx.save_for_backward(backend_marker, *tensors)
         if hooked or is_unreduced(job.options) or not loss.kernels_differentiate(needs):
-            return loss.start(job.layers, ctx.setup._replace(needs=(False,) * len(needs))).loss()
-        ctx.call = loss.start(job.layers, ctx.setup)
+            return loss.value(job, dtype)
+        ctx.call = loss.load_kernels()(job.layers, ctx.setup)
         return ctx.call.loss()
 
     @staticmethod

@@ -3,6 +3,7 @@
 Eager calls on plain tensors skip their overhead.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,25 +15,24 @@ from .job import Job, Setup, by_layer, is_unreduced
 if TYPE_CHECKING:
     from .loss import Loss
 
+_TAGS = (torch.Tag.needs_exact_strides,)
+
 
 def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..., Any]]:
     """Define `kdkernels::<name>` and `kdkernels::<name>_gradients`, with the options by name."""
     options = [f"{kind.__name__} {name}" for name, kind in loss.options.__annotations__.items()]
     rest = ", ".join(["bool per_layer", "ScalarType dtype", *options])
 
-    def define(name: str, schema: str) -> Callable[..., torch.library.CustomOpDef]:
-        tags = (torch.Tag.needs_exact_strides,)
-        return torch.library.custom_op(
-            f"kdkernels::{name}", mutates_args=(), schema=schema, tags=tags
-        )
+    define = functools.partial(torch.library.custom_op, mutates_args=(), tags=_TAGS)
+    name = f"kdkernels::{loss.name}"
 
-    def named(needs: Sequence[bool], per_layer: bool, dtype: torch.dtype, *values: object) -> Any:
+    def named(needs: Sequence[bool], per_layer: bool, dtype: torch.dtype, *values: object) -> Setup:
         return Setup(loss.options(*values), per_layer, dtype, tuple(needs))
 
-    @define(loss.name, f"(Tensor[] given, bool[] present, {rest}) -> Tensor")
+    @define(name, schema=f"(Tensor[] given, bool[] present, {rest}) -> Tensor")
     def forward(given: list[Tensor], present: list[bool], *rest: Any) -> Tensor:
-        layers = by_layer(loss.inputs, scatter(given, present))
-        return loss.start(layers, named([False] * len(present), *rest)).loss().contiguous()
+        layers, setup = by_layer(loss.inputs, scatter(given, present)), named((), *rest)
+        return loss.value(Job(layers, setup.options, setup.per_layer), setup.dtype).contiguous()
 
     @forward.register_fake
     def _(given: list[Tensor], present: list[bool], *rest: Any) -> Tensor:
@@ -44,7 +44,7 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
 
     inputs = "Tensor upstream, Tensor[] given, bool[] present, bool[] needs"
 
-    @define(f"{loss.name}_gradients", f"({inputs}, {rest}) -> Tensor[]")
+    @define(f"{name}_gradients", schema=f"({inputs}, {rest}) -> Tensor[]")
     def gradients(
         upstream: Tensor, given: list[Tensor], present: list[bool], needs: list[bool], *rest: Any
     ) -> list[Tensor]:
@@ -53,10 +53,8 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
         return list(map(_laid_out_as, select(grads, needs), select(tensors, needs)))
 
     @gradients.register_fake
-    def _(
-        upstream: Tensor, given: list[Tensor], present: list[bool], needs: list[bool], *rest: Any
-    ) -> list[Tensor]:
-        return [torch.empty_like(x) for x in select(scatter(given, present), needs)]
+    def _(upstream: Tensor, given: list[Tensor], present: list[bool], *rest: Any) -> list[Tensor]:
+        return [torch.empty_like(x) for x in select(scatter(given, present), chosen=rest[0])]
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         given, ctx.present, *rest = inputs

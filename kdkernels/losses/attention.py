@@ -6,11 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core import arguments, backends
-from ..core.arguments import Features
-from ..core.job import Job, Pair
+from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
 from ..core.layouts import with_grad_layout
-from ..core.loss import Kernels, Loss
 from ..core.maths import UNIT_FLOOR, matrices, mean, norm, unit
 from . import products
 
@@ -89,9 +86,19 @@ def _kernels() -> Kernels[Pair[Tensor], Options]:
 ATTENTION = Loss("attention", Pair, Options, formula, portable, _kernels)
 
 
-def _job(
-    student: Features, teacher: Features, p: float, variant: str, per_layer: bool
-) -> Job[Pair[Tensor], Options]:
+@ATTENTION.function
+def attention_transfer_loss(
+    student: Features,
+    teacher: Features,
+    p: float = 2,
+    *,
+    variant: str = "code",
+    per_layer: bool = False,
+) -> Job:
+    """The mean squared difference of the unit maps of `features**p`, averaged over channels.
+
+    `variant="paper"` takes each sample's unsquared distance, and `"zoo"` takes `abs(features)`.
+    """
     p = arguments.number(p, "p")
     if not 1 <= p <= 64:
         raise ValueError(f"p must be from 1 to 64, not {p}. Below 1 the gradient at 0 is infinite.")
@@ -107,32 +114,6 @@ def _job(
     return Job(layers, Options(p, variant), per_layer)
 
 
-def attention_transfer_loss(
-    student: Features,
-    teacher: Features,
-    p: float = 2,
-    *,
-    variant: str = "code",
-    per_layer: bool = False,
-) -> Tensor:
-    """The mean squared difference of the unit maps of `features**p`, averaged over channels.
-
-    `variant="paper"` takes each sample's unsquared distance, and `"zoo"` takes `abs(features)`.
-    """
-    return ATTENTION(_job(student, teacher, p, variant, per_layer))
-
-
-def attention_transfer_reference(
-    student: Features,
-    teacher: Features,
-    p: float = 2,
-    *,
-    variant: str = "code",
-    per_layer: bool = False,
-) -> Tensor:
-    return ATTENTION.reference(_job(student, teacher, p, variant, per_layer))
-
-
 class AttentionTransferLoss(nn.Module):
     """See `functional.attention_transfer_loss`."""
 
@@ -141,6 +122,5 @@ class AttentionTransferLoss(nn.Module):
         self.p, self.variant = p, variant
 
     def forward(self, student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
-        return attention_transfer_loss(
-            student, teacher, self.p, variant=self.variant, per_layer=per_layer
-        )
+        p, variant = self.p, self.variant
+        return attention_transfer_loss(student, teacher, p, variant=variant, per_layer=per_layer)

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ..core import arguments
-from ..core.job import Job, NoOptions
+from ..core import Job, Loss, NoOptions
+from ..core.arguments import POOL_ADVICE, mismatch
 from ..core.layouts import with_grad_layout
-from ..core.loss import Loss
 from ..core.maths import matrices, mean
 from .gram import same_channels
 from .heads import pooled_alike
 from .products import product
+
+Layers = Sequence[Tensor]
 
 
 class Inputs(NamedTuple):
@@ -39,9 +40,9 @@ def portable(layer: Inputs, options: NoOptions) -> Tensor:
 FSP = Loss("fsp", Inputs, NoOptions, formula, portable, features=Inputs._fields)
 
 
-def _job(
-    student: Sequence[Tensor], teacher: Sequence[Tensor], per_layer: bool
-) -> Job[Inputs, NoOptions]:
+@FSP.function
+def fsp_loss(student: Layers, teacher: Layers, *, per_layer: bool = False) -> Job:
+    """The mean squared difference of each neighbouring pair's channel products, summed."""
     maps = same_channels(student, teacher)
     if len(maps) < 2:
         raise ValueError("fsp_loss compares neighbouring layers: pass lists of two or more")
@@ -50,27 +51,12 @@ def _job(
         (s, t, _), (next_s, next_t, _) = maps[k], maps[k + 1]
         for first, second in ((s, next_s), (t, next_t)):
             if first.shape[2:] != second.shape[2:] or first.shape[0] != second.shape[0]:
-                raise arguments.mismatch(
-                    "one layer", first, "the next", second, arguments.POOL_ADVICE
-                )
+                raise mismatch("one layer", first, "the next", second, POOL_ADVICE)
         layers.append(Inputs(s, t, next_s, next_t))
     return Job(layers, NoOptions(), per_layer)
 
 
-def fsp_loss(
-    student: Sequence[Tensor], teacher: Sequence[Tensor], *, per_layer: bool = False
-) -> Tensor:
-    """The mean squared difference of each neighbouring pair's channel products, summed."""
-    return FSP(_job(student, teacher, per_layer))
-
-
-def fsp_reference(
-    student: Sequence[Tensor], teacher: Sequence[Tensor], *, per_layer: bool = False
-) -> Tensor:
-    return FSP.reference(_job(student, teacher, per_layer))
-
-
-def pooled_fsp_losses(students: Sequence[Tensor], teachers: Sequence[Tensor]) -> list[Tensor]:
+def pooled_fsp_losses(students: Layers, teachers: Layers) -> list[Tensor]:
     """One loss for each pair of neighbours, after pooling them to the same positions."""
     neighbours = zip(itertools.pairwise(students), itertools.pairwise(teachers), strict=True)
     return [fsp_loss(pooled_alike(*s), pooled_alike(*t)) for s, t in neighbours]
@@ -79,7 +65,5 @@ def pooled_fsp_losses(students: Sequence[Tensor], teachers: Sequence[Tensor]) ->
 class FSPLoss(nn.Module):
     """See `functional.fsp_loss`."""
 
-    def forward(
-        self, student: Sequence[Tensor], teacher: Sequence[Tensor], *, per_layer: bool = False
-    ) -> Tensor:
+    def forward(self, student: Layers, teacher: Layers, *, per_layer: bool = False) -> Tensor:
         return fsp_loss(student, teacher, per_layer=per_layer)

@@ -5,10 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core import arguments, backends
-from ..core.arguments import Features
-from ..core.job import Job, Pair
-from ..core.loss import Kernels, Loss
+from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
 from ..core.maths import matrices, mean, norm, root
 from . import products
 
@@ -48,13 +45,12 @@ def portable(layer: Pair[Tensor], options: Options) -> Tensor:
         cosine = cross / norms.masked_fill(norms == 0, 1)
         squares = (first != 0).double() + (second != 0) - 2 * cosine
         return root(squares.clamp(min=0)).mean().to(student.dtype)
-    error = _quickly_normalised(products.gram(student)) - _quickly_normalised(
-        products.gram(teacher)
-    )
+    error = _unit_gram(student) - _unit_gram(teacher)
     return root((error * error).sum((1, 2))).mean()
 
 
-def _quickly_normalised(grams: Tensor) -> Tensor:
+def _unit_gram(rows: Tensor) -> Tensor:
+    grams = products.gram(rows)
     if backends.host_can_read(grams):
         squares = (grams * grams).sum((1, 2), keepdim=True)
         least, most = torch.aminmax(squares.detach())
@@ -69,7 +65,7 @@ def _kernels() -> Kernels[Pair[Tensor], Options]:
     return Call
 
 
-GRAM = Loss("gram", Pair, Options, formula, portable, _kernels, needs_tensor_cores=True)
+GRAM = Loss("gram", Pair, Options, formula, portable, _kernels, tensor_cores=True)
 
 
 def same_channels(student: Features, teacher: Features) -> list[Pair[Tensor]]:
@@ -81,26 +77,16 @@ def same_channels(student: Features, teacher: Features) -> list[Pair[Tensor]]:
     return layers
 
 
-def gram_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
+@GRAM.function
+def gram_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Job:
     """`mse_loss(G(student), G(teacher))`, with `G = F @ F.T / (C * P)` for each sample."""
-    return GRAM(Job(same_channels(student, teacher), Options(normalised=False), per_layer))
+    return Job(same_channels(student, teacher), Options(normalised=False), per_layer)
 
 
-def gram_reference(student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
-    return GRAM.reference(
-        Job(same_channels(student, teacher), Options(normalised=False), per_layer)
-    )
-
-
-def gram_attention_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
+@GRAM.function
+def gram_attention_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Job:
     """The batch mean of `norm(G_s / norm(G_s) - G_t / norm(G_t))`, in Frobenius norms."""
-    return GRAM(Job(same_channels(student, teacher), Options(normalised=True), per_layer))
-
-
-def gram_attention_reference(
-    student: Features, teacher: Features, *, per_layer: bool = False
-) -> Tensor:
-    return GRAM.reference(Job(same_channels(student, teacher), Options(normalised=True), per_layer))
+    return Job(same_channels(student, teacher), Options(normalised=True), per_layer)
 
 
 class GramLoss(nn.Module):

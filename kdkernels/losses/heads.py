@@ -1,7 +1,7 @@
 """Layers that carry a student's features into the shape of a teacher's."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,23 +9,18 @@ from torch import Tensor, nn
 
 from ..core.backends import is_autocast
 
+Size = Sequence[int]
 Resize = Literal["interpolate", "pool"]
 _INTERPOLATIONS = {1: "linear", 2: "bilinear", 3: "trilinear"}
-_POOLS: dict[int, Any] = {
-    1: F.adaptive_avg_pool1d,
-    2: F.adaptive_avg_pool2d,
-    3: F.adaptive_avg_pool3d,
-}
+_POOLS = {axes: getattr(F, f"adaptive_avg_pool{axes}d") for axes in _INTERPOLATIONS}
 
 
-def resized(features: Tensor, size: Sequence[int] | None) -> Tensor:
+def resized(features: Tensor, size: Size | None) -> Tensor:
     """Interpolate the axes after the channels to `size`."""
     if size is None or tuple(size) == tuple(features.shape[2:]):
         return features
     _check_axes(features, size)
-    return F.interpolate(
-        features, tuple(size), mode=_INTERPOLATIONS[len(size)], align_corners=False
-    )
+    return F.interpolate(features, tuple(size), mode=_INTERPOLATIONS[len(size)])
 
 
 def pooled_alike(first: Tensor, second: Tensor) -> list[Tensor]:
@@ -37,7 +32,7 @@ def pooled_alike(first: Tensor, second: Tensor) -> list[Tensor]:
     return [x if x.shape[2:] == size else _POOLS[len(size)](x, size) for x in (first, second)]
 
 
-def _check_axes(features: Tensor, size: Sequence[int]) -> None:
+def _check_axes(features: Tensor, size: Size) -> None:
     if len(size) != features.ndim - 2 or len(size) not in _POOLS:
         raise ValueError(
             f"cannot resize features of shape {tuple(features.shape)} to positions {tuple(size)}; "
@@ -84,22 +79,18 @@ class VariationalFactor(nn.Module):
     ) -> None:
         super().__init__()
         if axes not in (1, 2, 3):
-            raise ValueError(
-                f"VariationalFactor convolves 1 to 3 axes, not {axes}; use another head"
-            )
+            raise ValueError(f"this head convolves 1 to 3 axes, not {axes}; use another")
         convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]
         self.align = convolution(student_channels, teacher_channels, 1)
         self.conv1 = convolution(teacher_channels, hidden_channels, 3, padding=1)
         self.conv2 = convolution(hidden_channels, 2 * teacher_channels, 3, padding=1)
 
-    def forward(self, s: Tensor, size: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, s: Tensor, size: Size | None = None) -> tuple[Tensor, Tensor]:
         mu, raw = self.conv2(self.hidden(s, size)).chunk(2, 1)
         # In float16 the floor would be subnormal, and 1 / variance would overflow.
         return mu, F.softplus(raw.to(torch.promote_types(raw.dtype, torch.float32))) + 1e-6
 
-    def hidden(
-        self, s: Tensor, size: Sequence[int] | None = None, mask: Tensor | None = None
-    ) -> Tensor:
+    def hidden(self, s: Tensor, size: Size | None = None, mask: Tensor | None = None) -> Tensor:
         """What `conv2` reads. Masked positions are 0, as beyond the edge: no padding leaks."""
         aligned = _masked(resized(self.align(s), size), mask)
         return _masked(F.relu(self.conv1(aligned)), mask)
@@ -110,11 +101,7 @@ def _masked(features: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def predict(
-    head: nn.Module,
-    student: Tensor,
-    size: Sequence[int],
-    mask: Tensor | None = None,
-    *extra: object,
+    head: nn.Module, student: Tensor, size: Size, mask: Tensor | None = None, *extra: object
 ) -> Tensor:
     """Run a head and bring its output to `size`. A `VariationalFactor`'s stays packed and raw."""
     student = cast_for(student, head)

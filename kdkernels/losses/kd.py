@@ -12,14 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core import arguments, backends
-from ..core.arguments import Features
-from ..core.job import Job, T
+from ..core import Features, Job, Kernels, Loss, T, arguments, backends
 from ..core.layouts import with_grad_layout
-from ..core.loss import Kernels, Loss
+from ..core.loss import reference_of
 from ..core.maths import reduce, weighted
-from .gram import gram_loss, gram_reference
+from .gram import gram_loss
 
+Number = float | Tensor
 LOGIT_SHARE, GRAM_SHARE = 0.3, 0.7
 # The Taylor series of (exp(u) - 1 - u) / u**2. Below NEAR, 6 terms fill float32 and 14 float64.
 NEAR, SERIES = 0.5, tuple(1 / math.factorial(k) for k in range(2, 16))
@@ -45,17 +44,16 @@ class Options(NamedTuple):
     ce_weight: float
 
 
-def divergence(student: Tensor, teacher: Tensor, temperature: Tensor | float, dim: int) -> Tensor:
+def divergence(student: Tensor, teacher: Tensor, temperature: Number, dim: int) -> Tensor:
     """KL(teacher, student) of each row."""
-    log_r, log_q = _log_probabilities(student, teacher, temperature, dim)
+    log_r = _log_softmax(student, teacher, temperature, dim)
+    log_q = _log_softmax(teacher, student, temperature, dim)
     q = log_q.exp()
     kl = (q * (log_q - log_r).masked_fill(q == 0, 0)).sum(dim)
     return kl - kl.detach().clamp(max=0)  # rounding can leave it just below 0
 
 
-def formula(
-    layer: Inputs[Tensor], options: Options, kl: Callable[..., Tensor] = divergence
-) -> Tensor:
+def formula(layer: Inputs[Tensor], options: Options, kl: Callable = divergence) -> Tensor:
     dim, reduction, weight = options.dim, options.reduction, layer.weight
     temperature, kd_weight, ce_weight = _coefficients(layer, options)
     logits = layer.student, layer.teacher
@@ -70,18 +68,12 @@ def formula(
     return loss + ce_weight * hard
 
 
-def _log_probabilities(
-    student: Tensor, teacher: Tensor, temperature: Tensor | float, dim: int
-) -> list[Tensor]:
-    """`log_softmax(logits / T)` of both. A row that is -inf throughout on both sides is uniform."""
-    absent = student.isneginf(), teacher.isneginf()
-    empty = (absent[0] & absent[1]).all(dim, keepdim=True)
-    return [
-        (x.masked_fill(gone, 0) / temperature)
-        .masked_fill(gone & ~empty, -math.inf)
-        .log_softmax(dim)
-        for x, gone in zip((student, teacher), absent, strict=True)
-    ]
+def _log_softmax(logits: Tensor, other: Tensor, temperature: Number, dim: int) -> Tensor:
+    """Of `logits / T`. A row that is -inf throughout, in the other model's too, is uniform."""
+    absent = logits.isneginf()
+    empty = (absent & other.isneginf()).all(dim, keepdim=True)
+    scaled = logits.masked_fill(absent, 0) / temperature
+    return scaled.masked_fill(absent & ~empty, -math.inf).log_softmax(dim)
 
 
 def _minus_log_probability(logits: Tensor, labels: Tensor, dim: int) -> Tensor:
@@ -93,22 +85,19 @@ def _minus_log_probability(logits: Tensor, labels: Tensor, dim: int) -> Tensor:
     return (picked * torch.where(index == labels, -1, torch.nan)).squeeze(dim)
 
 
-def _coefficients(layer: Inputs[Tensor], options: Options) -> list[Tensor | float]:
+def _coefficients(layer: Inputs[Tensor], options: Options) -> list[Number]:
     held = layer.temperature
     held = held if held is None else torch.where(held > 0, held, torch.nan)
-    numbers = options.temperature, options.kd_weight, options.ce_weight
-    return [
-        number if tensor is None else tensor.to(layer.student.dtype)
-        for tensor, number in zip((held, layer.kd_weight, layer.ce_weight), numbers, strict=True)
-    ]
+    tensors = held, layer.kd_weight, layer.ce_weight
+    both = zip(tensors, (options.temperature, options.kd_weight, options.ce_weight), strict=True)
+    return [number if x is None else x.to(layer.student.dtype) for x, number in both]
 
 
-def _precise_divergence(
-    student: Tensor, teacher: Tensor, temperature: Tensor | float, dim: int
-) -> Tensor:
+def _precise_divergence(student: Tensor, teacher: Tensor, temperature: Number, dim: int) -> Tensor:
     """`divergence` as the sum of q (exp(u) - 1 - u), which keeps its digits as r approaches q."""
     tops = [x.detach().amax(dim, keepdim=True).nan_to_num(neginf=0) for x in (student, teacher)]
-    log_r, log_q = _log_probabilities(student - tops[0], teacher - tops[1], temperature, dim)
+    log_r = _log_softmax(student - tops[0], teacher, temperature, dim)
+    log_q = _log_softmax(teacher - tops[1], student, temperature, dim)
     r, q = log_r.exp(), log_q.exp()
     void = (q == 0) | log_r.isneginf()
     plain = log_r.masked_fill(void, 0) - log_q.masked_fill(void, 0)
@@ -119,7 +108,7 @@ def _precise_divergence(
     # r - q should sum to 0. What it sums to instead is the error of the two normalisers.
     u = u - torch.where(near, q * u.expm1(), r - q).sum(dim, keepdim=True).log1p()
     u = torch.where(near, u.detach() + (plain - plain.detach()), 0)
-    series: Tensor | float = 0.0
+    series: Number = 0.0
     for coefficient in SERIES[: 14 if u.dtype == torch.float64 else 6][::-1]:
         series = series * u + coefficient
     shares = torch.where(near, q * u * u * series, r - q - q * plain)
@@ -130,9 +119,7 @@ class _Divergence(torch.autograd.Function):
     """`scale` times the divergence: of each row, or of all together."""
 
     @staticmethod
-    def forward(
-        ctx: Any, student: Tensor, teacher: Tensor, setup: tuple[float, int, float, bool]
-    ) -> Tensor:
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, setup: tuple[Any, ...]) -> Tensor:
         temperature, dim, scale, by_row = ctx.setup = setup
         r, q = (student / temperature).softmax(dim), (teacher / temperature).softmax(dim)
         prob_diff = r - q
@@ -231,51 +218,9 @@ def without_classes(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
     return shape[:dim] + shape[dim + 1 :]
 
 
-def _job(
-    student: Tensor,
-    teacher: Tensor,
-    temperature: float | Tensor,
-    dim: int | None,
-    weight: Tensor | None,
-    reduction: str,
-    labels: Tensor | None,
-    kd_weight: float | Tensor,
-    ce_weight: float | Tensor,
-    ignore_index: int,
-) -> Job[Inputs[Tensor], Options]:
-    if not (isinstance(student, Tensor) and isinstance(teacher, Tensor)):
-        raise TypeError("kd_loss takes two tensors of logits. For a model output, pass `.logits`.")
-    ((student, teacher),) = arguments.zip_layers(student_logits=student, teacher_logits=teacher)
-    shape = student.shape
-    if shape != teacher.shape:
-        advice = "both need the same samples and classes; slice a padded vocabulary"
-        raise arguments.mismatch("student_logits", student, "teacher_logits", teacher, advice)
-    dim, ignore_index = class_axis(shape, dim), int(ignore_index)
-    if shape[dim] == 1:
-        raise ValueError(
-            f"logits of shape {tuple(shape)} have one class on axis {dim}, and its softmax is "
-            f"always 1. For a binary logit x, pass torch.cat([x, torch.zeros_like(x)], {dim})."
-        )
-    if labels is not None:
-        labels = _checked_labels(labels, student, dim, ignore_index)
-    if weight is not None:
-        if isinstance(weight, Tensor) and weight.ndim == len(shape) and weight.shape[dim] == 1:
-            weight = weight.squeeze(dim)
-        arguments.checked_weight(weight, without_classes(shape, dim), student)
-    arguments.check_reduction(reduction)
-    held_t, number_t = _coefficient(temperature, "temperature", student, above=0)
-    held_kd, number_kd = _coefficient(kd_weight, "kd_weight", student)
-    held_ce, number_ce = None, 1.0
-    if labels is not None:
-        held_ce, number_ce = _coefficient(ce_weight, "ce_weight", student)
-    layer = Inputs(student, teacher, labels, weight, held_t, held_kd, held_ce)
-    return Job([layer], Options(dim, ignore_index, reduction, number_t, number_kd, number_ce))
-
-
-def _coefficient(
-    value: Any, name: str, logits: Tensor, above: float = -1e30
-) -> tuple[Tensor | None, float]:
+def _coefficient(value: Any, name: str, logits: Tensor) -> tuple[Tensor | None, float]:
     """A value that may change at each step: as a tensor beside the logits, or else as a number."""
+    above = 0 if name == "temperature" else -1e30
     is_number = type(value) is float or isinstance(value, Real)
     if not is_number:
         value = torch.as_tensor(value)
@@ -309,44 +254,51 @@ def _checked_labels(labels: Tensor, logits: Tensor, dim: int, ignored: int) -> T
     return labels
 
 
+@KD.function
 def kd_loss(
     student_logits: Tensor,
     teacher_logits: Tensor,
-    temperature: float | Tensor = 4.0,
+    temperature: Number = 4.0,
     *,
     dim: int | None = None,
     weight: Tensor | None = None,
     reduction: str = "mean",
     labels: Tensor | None = None,
-    kd_weight: float | Tensor = 1.0,
-    ce_weight: float | Tensor = 1.0,
+    kd_weight: Number = 1.0,
+    ce_weight: Number = 1.0,
     ignore_index: int = -100,
-) -> Tensor:
+) -> Job[Inputs[Tensor], Options]:
     """`kd_weight * T**2 * KL(teacher, student)`, plus `ce_weight * cross_entropy` given labels.
 
     `dim` is the class axis. `weight` and `labels` have one value for each row of classes.
     The cross-entropy's mean is over the labelled rows.
     """
-    hard = labels, kd_weight, ce_weight, ignore_index
-    return KD(_job(student_logits, teacher_logits, temperature, dim, weight, reduction, *hard))
-
-
-def kd_reference(
-    student_logits: Tensor,
-    teacher_logits: Tensor,
-    temperature: float | Tensor = 4.0,
-    *,
-    dim: int | None = None,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    labels: Tensor | None = None,
-    kd_weight: float | Tensor = 1.0,
-    ce_weight: float | Tensor = 1.0,
-    ignore_index: int = -100,
-) -> Tensor:
-    hard = labels, kd_weight, ce_weight, ignore_index
-    job = _job(student_logits, teacher_logits, temperature, dim, weight, reduction, *hard)
-    return KD.reference(job)
+    if not (isinstance(student_logits, Tensor) and isinstance(teacher_logits, Tensor)):
+        raise TypeError("kd_loss takes two tensors of logits. For a model output, pass `.logits`.")
+    logits = {"student_logits": student_logits, "teacher_logits": teacher_logits}
+    ((student, teacher),) = arguments.zip_layers(None, **logits)
+    shape = student.shape
+    if shape != teacher.shape:
+        advice = "both need the same samples and classes; slice a padded vocabulary"
+        raise arguments.mismatch("student_logits", student, "teacher_logits", teacher, advice)
+    dim, ignore_index = class_axis(shape, dim), int(ignore_index)
+    if shape[dim] == 1:
+        raise ValueError(
+            f"logits of shape {tuple(shape)} have one class on axis {dim}, and its softmax is "
+            f"always 1. For a binary logit x, pass torch.cat([x, torch.zeros_like(x)], {dim})."
+        )
+    if labels is not None:
+        labels = _checked_labels(labels, student, dim, ignore_index)
+    if weight is not None:
+        if isinstance(weight, Tensor) and weight.ndim == len(shape) and weight.shape[dim] == 1:
+            weight = weight.squeeze(dim)
+        arguments.checked_weight(weight, without_classes(shape, dim), student)
+    held_t, number_t = _coefficient(temperature, "temperature", student)
+    held_kd, number_kd = _coefficient(kd_weight, "kd_weight", student)
+    held_ce, number_ce = _coefficient(ce_weight, "ce_weight", student)
+    layer = Inputs(student, teacher, labels, weight, held_t, held_kd, held_ce)
+    options = Options(dim, ignore_index, reduction, number_t, number_kd, number_ce)
+    return arguments.reduced(Job([layer], options))
 
 
 def distillation_loss(
@@ -354,7 +306,7 @@ def distillation_loss(
     teacher_logits: Tensor,
     student_features: Features,
     teacher_features: Features,
-    T: float | Tensor = 3,
+    T: Number = 3,
 ) -> Tensor:
     """`0.3 * kd_loss + 0.7 * gram_loss`, with one Gram matrix for each sample."""
     logits = kd_loss(student_logits, teacher_logits, T, kd_weight=LOGIT_SHARE)
@@ -366,10 +318,11 @@ def distillation_reference(
     teacher_logits: Tensor,
     student_features: Features,
     teacher_features: Features,
-    T: float | Tensor = 3,
+    T: Number = 3,
 ) -> Tensor:
-    logits = kd_reference(student_logits, teacher_logits, T)
-    return LOGIT_SHARE * logits + GRAM_SHARE * gram_reference(student_features, teacher_features)
+    logits = reference_of(kd_loss)(student_logits, teacher_logits, T)
+    grams = reference_of(gram_loss)(student_features, teacher_features)
+    return LOGIT_SHARE * logits + GRAM_SHARE * grams
 
 
 class KDLoss(nn.Module):
@@ -377,12 +330,12 @@ class KDLoss(nn.Module):
 
     def __init__(
         self,
-        temperature: float | Tensor = 4.0,
+        temperature: Number = 4.0,
         *,
         dim: int | None = None,
         reduction: str = "mean",
-        kd_weight: float | Tensor = 1.0,
-        ce_weight: float | Tensor = 1.0,
+        kd_weight: Number = 1.0,
+        ce_weight: Number = 1.0,
         ignore_index: int = -100,
     ) -> None:
         super().__init__()
@@ -396,18 +349,9 @@ class KDLoss(nn.Module):
         labels: Tensor | None = None,
         weight: Tensor | None = None,
     ) -> Tensor:
-        return kd_loss(
-            student_logits,
-            teacher_logits,
-            self.temperature,
-            dim=self.dim,
-            weight=weight,
-            reduction=self.reduction,
-            labels=labels,
-            kd_weight=self.kd_weight,
-            ce_weight=self.ce_weight,
-            ignore_index=self.ignore_index,
-        )
+        names = "temperature", "dim", "reduction", "kd_weight", "ce_weight", "ignore_index"
+        options = {name: getattr(self, name) for name in names}
+        return kd_loss(student_logits, teacher_logits, labels=labels, weight=weight, **options)
 
 
 class DistillationLoss(nn.Module):
@@ -424,6 +368,5 @@ class DistillationLoss(nn.Module):
         student_features: Features,
         teacher_features: Features,
     ) -> Tensor:
-        return distillation_loss(
-            student_logits, teacher_logits, student_features, teacher_features, self.T
-        )
+        logits = student_logits, teacher_logits
+        return distillation_loss(*logits, student_features, teacher_features, self.T)

@@ -2,10 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..core import arguments
-from ..core.arguments import Features
-from ..core.job import Job, NoOptions, Pair
-from ..core.loss import Kernels, Loss
+from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, arguments
 from ..core.maths import matrices, mean, unit
 from . import products
 
@@ -31,17 +28,13 @@ def _kernels() -> Kernels[Pair[Tensor], NoOptions]:
     return NSTCall
 
 
-NST = Loss("nst", Pair, NoOptions, formula, portable, _kernels, needs_tensor_cores=True)
+NST = Loss("nst", Pair, NoOptions, formula, portable, _kernels, tensor_cores=True)
 
 
-def nst_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
+@NST.function
+def nst_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Job:
     """The squared maximum mean discrepancy between unit channels, with kernel `(x . y)**2`."""
-    return NST(Job(arguments.pairs(student, teacher, same_positions=True), NoOptions(), per_layer))
-
-
-def nst_reference(student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
-    layers = arguments.pairs(student, teacher, same_positions=True)
-    return NST.reference(Job(layers, NoOptions(), per_layer))
+    return Job(arguments.pairs(student, teacher, same_positions=True), NoOptions(), per_layer)
 
 
 class NSTLoss(nn.Module):

@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ..core import arguments, backends
-from ..core.arguments import Features, Weight
-from ..core.job import Job, NoOptions, Pair
+from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, Weight, arguments, backends
 from ..core.layouts import with_grad_layout
-from ..core.loss import Kernels, Loss
 from ..core.maths import matrices, unit
 from . import products
 
@@ -43,19 +40,7 @@ def _kernels() -> Kernels[Pair[Tensor], NoOptions]:
     return PatchGramCall
 
 
-PATCH_GRAM = Loss(
-    "patch_gram", Pair, NoOptions, formula, portable, _kernels, needs_tensor_cores=True
-)
-
-
-def _job(
-    student: Features, teacher: Features, weight: Weight, per_layer: bool
-) -> Job[Pair[Tensor], NoOptions]:
-    layers = []
-    for s, t, mask in arguments.zip_layers({"weight": weight}, student=student, teacher=teacher):
-        arguments.pairs(s, t, same_positions=True)
-        layers.append(Pair(s, t, None if mask is None else _checked_mask(mask, s)))
-    return Job(layers, NoOptions(), per_layer)
+PATCH_GRAM = Loss("patch_gram", Pair, NoOptions, formula, portable, _kernels, tensor_cores=True)
 
 
 def _checked_mask(mask: Tensor, features: Tensor) -> Tensor:
@@ -65,27 +50,24 @@ def _checked_mask(mask: Tensor, features: Tensor) -> Tensor:
         mask = mask.squeeze(1)
     arguments.checked_weight(mask, positions, features)
     if mask.dtype != torch.bool and backends.host_can_read(mask) and (mask * (1 - mask)).any():
-        raise ValueError(
-            "weight has an entry that is neither 0 nor 1; pass a mask, as in weight > 0"
-        )
+        raise ValueError("weight has an entry that is neither 0 nor 1; pass weight > 0")
     return (mask != 0).expand(positions).reshape(positions[0], features.shape[2:].numel())
 
 
+@PATCH_GRAM.function
 def patch_gram_loss(
     student: Features, teacher: Features, *, weight: Weight = None, per_layer: bool = False
-) -> Tensor:
+) -> Job:
     """The mean squared difference of each sample's P x P cosines between its positions.
 
     `weight` is a 0/1 mask of shape (N, *positions) or (N, 1, *positions). The mean is then over
     the batch's pairs of real positions.
     """
-    return PATCH_GRAM(_job(student, teacher, weight, per_layer))
-
-
-def patch_gram_reference(
-    student: Features, teacher: Features, *, weight: Weight = None, per_layer: bool = False
-) -> Tensor:
-    return PATCH_GRAM.reference(_job(student, teacher, weight, per_layer))
+    layers = []
+    for s, t, mask in arguments.zip_layers({"weight": weight}, student=student, teacher=teacher):
+        arguments.pairs(s, t, same_positions=True)
+        layers.append(Pair(s, t, None if mask is None else _checked_mask(mask, s)))
+    return Job(layers, NoOptions(), per_layer)
 
 
 class PatchGramLoss(nn.Module):
@@ -95,8 +77,8 @@ class PatchGramLoss(nn.Module):
         self,
         student: Features,
         teacher: Features,
-        weight: Weight = None,
         *,
+        weight: Weight = None,
         per_layer: bool = False,
     ) -> Tensor:
         return patch_gram_loss(student, teacher, weight=weight, per_layer=per_layer)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..core import backends, maths
 from ..core.layouts import with_grad_layout
-from ..core.torch_private import transformed
 
 # BLAS may add a whole row in one float32 accumulator. Past this length that shows in the loss.
 _LONGEST_SUM, _PIECE = 2**16, 2**11
@@ -36,11 +35,6 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return (a @ b.mT).sum(-3) + left[..., whole:] @ right[..., whole:].mT
 
 
-def _applied(symmetric: Tensor, rows: Tensor) -> Tensor:
-    """`symmetric @ rows`, in the layout of `rows`."""
-    return symmetric @ rows if rows.stride(-1) == 1 else (rows.mT @ symmetric).mT
-
-
 class _Gram(torch.autograd.Function):
     """`x @ x.mT`, with one product in backward where autograd would take two."""
 
@@ -51,45 +45,12 @@ class _Gram(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        return _applied(upstream + upstream.mT, *ctx.saved_tensors)
-
-
-def _is_eager() -> bool:
-    """Whether a hand-written backward serves. Compilers and transforms derive their own."""
-    return not (torch.compiler.is_compiling() or transformed())
+        (rows,), symmetric = ctx.saved_tensors, upstream + upstream.mT
+        return symmetric @ rows if rows.stride(-1) == 1 else (rows.mT @ symmetric).mT  # its layout
 
 
 def gram(rows: Tensor) -> Tensor:
-    return _Gram.apply(rows) if rows.requires_grad and _is_eager() else product(rows, rows)
-
-
-def _error(student: Tensor, teacher: Tensor, a: float, b: float) -> Tensor:
-    return product(student, student).sub_(product(teacher, teacher), alpha=b / a).mul_(a)
-
-
-class _SquaredDistance(torch.autograd.Function):
-    """The direct form, whose backward reads the error matrix once."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, student: Tensor, teacher: Tensor, a: float, b: float, scale: float
-    ) -> Tensor:
-        error = _error(student, teacher, a, b)
-        ctx.save_for_backward(student, teacher, error)
-        ctx.scales = a, b, scale
-        return (error * error).sum() * scale
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (student, teacher, error), (a, b, scale) = ctx.saved_tensors, ctx.scales
-        if torch.is_grad_enabled():
-            error = _error(student, teacher, a, b)
-        sides = zip((student, teacher), (a, -b), ctx.needs_input_grad, strict=False)
-        grads = [
-            _applied(error * (upstream * (4 * scale * factor)), rows) if needed else None
-            for rows, factor, needed in sides
-        ]
-        return *grads, None, None, None
+    return _Gram.apply(rows) if rows.requires_grad and backends.is_eager() else product(rows, rows)
 
 
 def is_thin(student: Tensor, teacher: Tensor) -> bool:
@@ -115,6 +76,5 @@ def squared_distance(student: Tensor, teacher: Tensor, a: float, b: float, scale
         first, second, cross = inner_products(student, teacher)
         squares = (a * a * first + b * b * second - 2 * a * b * cross).sum() * scale
         return (squares - squares.detach().clamp(max=0)).to(student.dtype)
-    if _is_eager():
-        return _SquaredDistance.apply(student, teacher, a, b, scale)
-    return (a * gram(student) - b * gram(teacher)).square().sum() * scale
+    error = gram(student).sub(gram(teacher), alpha=b / a)
+    return (error * error).sum() * (scale * a * a)

@@ -3,10 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core import arguments
-from ..core.arguments import Features
-from ..core.job import Job, NoOptions, Pair
-from ..core.loss import Kernels, Loss
+from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, arguments
 from ..core.maths import mean, unit
 from . import products
 
@@ -35,21 +32,13 @@ def _kernels() -> Kernels[Pair[Tensor], NoOptions]:
     return Call
 
 
-SIMILARITY = Loss(
-    "similarity", Pair, NoOptions, formula, portable, _kernels, needs_tensor_cores=True
-)
+SIMILARITY = Loss("similarity", Pair, NoOptions, formula, portable, _kernels, tensor_cores=True)
 
 
-def similarity_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Tensor:
+@SIMILARITY.function
+def similarity_loss(student: Features, teacher: Features, *, per_layer: bool = False) -> Job:
     """The mean squared difference of the batch's similarity matrices, with unit rows."""
-    return SIMILARITY(Job(arguments.pairs(student, teacher, least_axes=1), NoOptions(), per_layer))
-
-
-def similarity_reference(
-    student: Features, teacher: Features, *, per_layer: bool = False
-) -> Tensor:
-    layers = arguments.pairs(student, teacher, least_axes=1)
-    return SIMILARITY.reference(Job(layers, NoOptions(), per_layer))
+    return Job(arguments.pairs(student, teacher, least_axes=1), NoOptions(), per_layer)
 
 
 class SimilarityLoss(nn.Module):

@@ -10,10 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core import arguments, backends
-from ..core.arguments import Features, Weight
-from ..core.job import Job, T
-from ..core.loss import Kernels, Loss
+from ..core import Features, Job, Kernels, Loss, T, Weight, arguments, backends
 from ..core.maths import at_least_float32, reduce, weighted
 from .heads import VariationalFactor, pointwise_head, predict
 
@@ -115,20 +112,12 @@ def _kernels() -> Kernels[Inputs[Tensor], Options]:
 VID = Loss("vid", Inputs, Options, formula, portable, _kernels, features=("mean", "var", "target"))
 
 
-def _job(
-    layers: list[Inputs[Tensor]],
-    floor: float,
-    reduction: str,
-    per_layer: bool,
-    raw: bool = True,
-    constant: float = 0.0,
-) -> Job[Inputs[Tensor], Options]:
+def _options(raw: bool, floor: float, constant: float, reduction: str) -> Options:
     name = "floor" if raw else "eps"
     floor = arguments.number(floor, name)
     if not 0 <= floor < 1e30:
         raise ValueError(f"{name} must be finite and at least 0, not {floor}")
-    arguments.check_reduction(reduction, len(layers), per_layer)
-    return Job(layers, Options(raw, floor, constant, reduction), per_layer)
+    return Options(raw, floor, constant, reduction)
 
 
 def _layer(mean: Tensor, var: Any, target: Tensor, weight: Any, name: str) -> Inputs[Tensor]:
@@ -143,34 +132,69 @@ def _layer(mean: Tensor, var: Any, target: Tensor, weight: Any, name: str) -> In
     return Inputs(mean, var, target, arguments.checked_weight(weight, mean.shape, mean))
 
 
-def _vid_layers(mean: Features, var: Variance, target: Features, weight: Weight) -> list[Any]:
-    layers, shared = [], {"raw_var": var, "weight": weight}
+@VID.function
+def vid_loss(
+    mean: Features,
+    raw_var: Variance,
+    target: Features,
+    *,
+    floor: float = 1e-6,
+    weight: Weight = None,
+    reduction: str = "mean",
+    per_layer: bool = False,
+) -> Job[Inputs[Tensor], Options]:
+    """`0.5 * (log v + (target - mean)**2 / v)`, with `v = softplus(raw_var) + floor`.
+
+    `raw_var` and `weight` broadcast to `mean`. What has weight 0 adds nothing, even if NaN.
+    """
+    layers, shared = [], {"raw_var": raw_var, "weight": weight}
     for m, t, v, w in arguments.zip_layers(shared, mean=mean, target=target):
         if m.shape != t.shape:
             advice = "they must be equal: use VIDLoss, whose head maps and resizes the student"
             raise arguments.mismatch("mean", m, "target", t, advice)
         layers.append(_layer(m, v, t, w, "raw_var"))
-    return layers
+    return arguments.reduced(Job(layers, _options(True, floor, 0.0, reduction), per_layer))
 
 
-def _packed_layers(packed: Features, target: Features, weight: Weight) -> list[Any]:
+@VID.function
+def packed_vid_loss(
+    packed: Features,
+    target: Features,
+    *,
+    floor: float = 1e-6,
+    weight: Weight = None,
+    reduction: str = "mean",
+    per_layer: bool = False,
+) -> Job[Inputs[Tensor], Options]:
+    """`vid_loss(*packed.chunk(2, 1), target)`, with one packed gradient and no copy."""
     layers = []
     for both, t, w in arguments.zip_layers({"weight": weight}, packed=packed, target=target):
         if t.ndim < 2 or both.shape != (t.shape[0], 2 * t.shape[1], *t.shape[2:]):
             advice = "packed needs twice the target's channels on axis 1, and its other sizes"
             raise arguments.mismatch("packed", both, "target", t, advice)
         layers.append(Inputs(both, None, t, arguments.checked_weight(w, t.shape, t)))
-    return layers
+    return arguments.reduced(Job(layers, _options(True, floor, 0.0, reduction), per_layer))
 
 
-def _nll_layers(input: Features, target: Features, var: Variance, weight: Weight) -> list[Any]:
+@VID.function
+def gaussian_nll_loss(
+    input: Features,
+    target: Features,
+    var: Variance,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+    *,
+    weight: Weight = None,
+    per_layer: bool = False,
+) -> Job[Inputs[Tensor], Options]:
+    """As `torch.nn.functional.gaussian_nll_loss`, for any `var` that broadcasts.
+
+    A negative variance is an error on the CPU, and NaN on a GPU, which is never waited for.
+    """
     layers, shared = [], {"var": var, "weight": weight}
     for m, t, v, w in arguments.zip_layers(shared, input=input, target=target):
-        if (
-            arguments.is_seen_negative(v)
-            if isinstance(v, Tensor)
-            else isinstance(v, Real) and v < 0
-        ):
+        if arguments.is_seen_negative(v):
             raise ValueError("var has a negative entry. For an unconstrained one, use vid_loss.")
         if isinstance(v, Tensor) and m.ndim and v.shape == m.shape[:-1]:
             v = v.unsqueeze(-1)
@@ -182,105 +206,14 @@ def _nll_layers(input: Features, target: Features, var: Variance, weight: Weight
             # The copies' gradients can cancel, so they are added before any is rounded.
             m, t = [x if x.shape == shape else at_least_float32(x).expand(shape) for x in (m, t)]
         layers.append(_layer(m, v, t, w, "var"))
-    return layers
-
-
-def vid_loss(
-    mean: Features,
-    raw_var: Variance,
-    target: Features,
-    *,
-    floor: float = 1e-6,
-    weight: Weight = None,
-    reduction: str = "mean",
-    per_layer: bool = False,
-) -> Tensor:
-    """`0.5 * (log v + (target - mean)**2 / v)`, with `v = softplus(raw_var) + floor`.
-
-    `raw_var` and `weight` broadcast to `mean`. What has weight 0 adds nothing, even if NaN.
-    """
-    return VID(_job(_vid_layers(mean, raw_var, target, weight), floor, reduction, per_layer))
-
-
-def vid_reference(
-    mean: Features,
-    raw_var: Variance,
-    target: Features,
-    *,
-    floor: float = 1e-6,
-    weight: Weight = None,
-    reduction: str = "mean",
-    per_layer: bool = False,
-) -> Tensor:
-    layers = _vid_layers(mean, raw_var, target, weight)
-    return VID.reference(_job(layers, floor, reduction, per_layer))
-
-
-def packed_vid_loss(
-    packed: Features,
-    target: Features,
-    *,
-    floor: float = 1e-6,
-    weight: Weight = None,
-    reduction: str = "mean",
-    per_layer: bool = False,
-) -> Tensor:
-    """`vid_loss(*packed.chunk(2, 1), target)`, with one packed gradient and no copy."""
-    return VID(_job(_packed_layers(packed, target, weight), floor, reduction, per_layer))
-
-
-def packed_vid_reference(
-    packed: Features,
-    target: Features,
-    *,
-    floor: float = 1e-6,
-    weight: Weight = None,
-    reduction: str = "mean",
-    per_layer: bool = False,
-) -> Tensor:
-    return VID.reference(_job(_packed_layers(packed, target, weight), floor, reduction, per_layer))
-
-
-def gaussian_nll_loss(
-    input: Features,
-    target: Features,
-    var: Variance,
-    full: bool = False,
-    eps: float = 1e-6,
-    reduction: str = "mean",
-    *,
-    weight: Weight = None,
-    per_layer: bool = False,
-) -> Tensor:
-    """As `torch.nn.functional.gaussian_nll_loss`, for any `var` that broadcasts.
-
-    A negative variance is an error on the CPU, and NaN on a GPU, which is never waited for.
-    """
-    layers, constant = _nll_layers(input, target, var, weight), math.log(math.tau) if full else 0.0
-    return VID(_job(layers, eps, reduction, per_layer, raw=False, constant=constant))
-
-
-def gaussian_nll_reference(
-    input: Features,
-    target: Features,
-    var: Variance,
-    full: bool = False,
-    eps: float = 1e-6,
-    reduction: str = "mean",
-    *,
-    weight: Weight = None,
-    per_layer: bool = False,
-) -> Tensor:
-    layers, constant = _nll_layers(input, target, var, weight), math.log(math.tau) if full else 0.0
-    return VID.reference(_job(layers, eps, reduction, per_layer, raw=False, constant=constant))
+    options = _options(False, eps, math.log(math.tau) if full else 0.0, reduction)
+    return arguments.reduced(Job(layers, options, per_layer))
 
 
 def raw_variance(variance: float, floor: float) -> float:
     """The value whose softplus, plus `floor`, is `variance`."""
     if not floor < variance < math.inf:
-        raise ValueError(
-            f"the initial variance {variance} must be finite and above the floor {floor}"
-        )
+        raise ValueError(f"the initial variance {variance} must be finite, above the floor {floor}")
     return variance - floor + math.log(-math.expm1(floor - variance))
 
 
@@ -308,9 +241,7 @@ class VIDLoss(nn.Module):
         super().__init__()
         variance = variance or ("element" if isinstance(head, VariationalFactor) else "channel")
         if variance not in ("channel", "element", "fixed"):
-            raise ValueError(
-                f"unknown variance {variance!r}: choose 'channel', 'element' or 'fixed'"
-            )
+            raise ValueError(f"unknown variance {variance!r}: use 'channel', 'element' or 'fixed'")
         self.variance, self.floor = variance, floor
         start = torch.full((teacher_channels,), raw_variance(initial_variance, floor))
         if variance == "channel":
@@ -321,15 +252,13 @@ class VIDLoss(nn.Module):
             # A predicted variance starts from the bias, so that it too starts as asked.
             bias = torch.cat([torch.zeros_like(start), start]) if variance == "element" else None
             outputs = teacher_channels if bias is None else len(bias)
-            head = pointwise_head(
-                student_channels, hidden_channels or teacher_channels, outputs, bias
-            )
+            hidden = hidden_channels or teacher_channels
+            head = pointwise_head(student_channels, hidden, outputs, bias)
         self.head = head
 
     def forward(self, student: Tensor, teacher: Tensor, weight: Tensor | None = None) -> Tensor:
-        return self.score(
-            [self], [predict(self.head, student, teacher.shape[2:])], [teacher], weight
-        )
+        prediction = predict(self.head, student, teacher.shape[2:])
+        return self.score([self], [prediction], [teacher], weight)
 
     @staticmethod
     def score(
@@ -340,17 +269,15 @@ class VIDLoss(nn.Module):
         reduction: str = "mean",
     ) -> Tensor:
         """The sum over layers whose modules share a kind of variance and a floor, in one call."""
-        floor = losses[0].floor
+        options: Any = {"floor": losses[0].floor, "weight": weight, "reduction": reduction}
         if losses[0].variance == "element":
-            return packed_vid_loss(
-                predictions, teachers, floor=floor, weight=weight, reduction=reduction
-            )
+            return packed_vid_loss(predictions, teachers, **options)
         means, raw_vars = [], []
         for loss, mean, teacher in zip(losses, predictions, teachers, strict=True):
             channels = len(loss.raw_var)
             means.append(mean[:, :channels] if isinstance(loss.head, VariationalFactor) else mean)
             raw_vars.append(loss.raw_var.view(channels, *(1,) * (teacher.ndim - 2)))
-        return vid_loss(means, raw_vars, teachers, floor=floor, weight=weight, reduction=reduction)
+        return vid_loss(means, raw_vars, teachers, **options)
 
 
 class GaussianNLLLoss(nn.Module):

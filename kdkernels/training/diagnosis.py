@@ -33,14 +33,15 @@ def examine(terms: Mapping[str, Term], student: nn.Module, batch: Batch) -> list
     findings = []
     for name, term in terms.items():
         value, share = values[name].item(), norms[name] / (total or 1)
-        variance = term.variance_range(batch) if isinstance(term, VID) else None
+        variance, at_floor = None, False
+        if isinstance(term, VID):
+            variance = term.variance_range(batch)
+            at_floor = variance[0] < 1.1 * term.floor
         verdicts = {
             "is not finite": not math.isfinite(value + share),
             "does nothing": share < IDLE_SHARE,
             "drowns the rest": DROWNING_SHARE < share <= 1 and len(terms) > 1,
-            "has a variance at its floor": isinstance(term, VID)
-            and variance is not None
-            and variance[0] < 1.1 * term.floor,
+            "has a variance at its floor": at_floor,
         }
         verdict = ", ".join(text for text, holds in verdicts.items() if holds)
         findings.append(Finding(name, value, weights[name], share, variance, verdict))
@@ -52,9 +53,8 @@ def _gradient_norm(value: Tensor, parameters: list[nn.Parameter]) -> float:
         return 0.0
     # As GradScaler does: the largest scale at which float16 gradients do not overflow.
     for scale in (2.0**16, 2.0**8, 1.0):
-        grads = torch.autograd.grad(
-            value * scale, parameters, retain_graph=True, materialize_grads=True
-        )
+        scaled = value * scale
+        grads = torch.autograd.grad(scaled, parameters, retain_graph=True, materialize_grads=True)
         norm = nn.utils.get_total_norm([grad.to_dense().float() for grad in grads]).item() / scale
         if math.isfinite(norm):
             break
@@ -62,16 +62,9 @@ def _gradient_norm(value: Tensor, parameters: list[nn.Parameter]) -> float:
 
 
 def table(findings: list[Finding]) -> str:
-    rows = [
-        (
-            each.term,
-            f"{each.value:.4g}",
-            f"{each.weight:.4g}",
-            f"{each.share:.2%}",
-            "{:.3g} to {:.3g}".format(*each.variance) if each.variance else "",
-            each.verdict,
-        )
-        for each in findings
-    ]
+    rows = []
+    for term, value, weight, share, variance, verdict in findings:
+        spread = "{:.3g} to {:.3g}".format(*variance) if variance else ""
+        rows.append((term, f"{value:.4g}", f"{weight:.4g}", f"{share:.2%}", spread, verdict))
     headers = "term", "value", "weight", "share of gradient", "variance", ""
     return tabulate(rows, headers, disable_numparse=True)

@@ -14,6 +14,7 @@ from .schedules import Schedule, WarmupPlateau, current
 from .taps import Taps, first_tensor
 from .terms.base import Batch, Term
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
 
 
@@ -42,9 +43,7 @@ class Distiller(Converting):
         super().__init__()
         if not terms or not all(isinstance(term, Term) for term in terms.values()):
             raise TypeError("terms must map names to one or more instances of kdkernels.terms.Term")
-        if {id(each) for each in teacher.parameters()} & {
-            id(each) for each in student.parameters()
-        }:
+        if set(teacher.parameters()) & set(student.parameters()):
             raise ValueError("the teacher shares parameters with the student: pass a copy.deepcopy")
         self.student = student
         self.terms: Any = nn.ModuleDict(terms)
@@ -82,19 +81,16 @@ class Distiller(Converting):
         # The teacher goes first, so that its activations are gone before the student's pile up.
         teacher: Any = None, {}
         if any([term.uses_teacher for term in self.terms.values()]):
-            teacher = self._run_teacher(
-                (args, kwargs) if teacher_inputs is None else _unpack(teacher_inputs)
-            )
+            inputs = (args, kwargs) if teacher_inputs is None else _unpack(teacher_inputs)
+            teacher = self._run_teacher(inputs)
         output, features = self._student_taps.run(args, kwargs)
         logits = first_tensor(output)
-        teacher_logits, teacher_features = tree_map_only(
-            Tensor, lambda x: x.to(logits.device), teacher
-        )
+        teacher = tree_map_only(Tensor, lambda x: x.to(logits.device), teacher)
         return Batch(
             student_logits=logits,
-            teacher_logits=teacher_logits,
+            teacher_logits=teacher[0],
             student_features=features,
-            teacher_features=teacher_features,
+            teacher_features=teacher[1],
             labels=labels,
             mask=mask,
             args=args,
@@ -108,15 +104,11 @@ class Distiller(Converting):
         """The student at `lr`, the heads below it, and the variances above it with no decay."""
         variances = self._variance_parameters()
         heads = [p for p in self.terms.parameters() if not any(p is each for each in variances)]
+        undecayed = {"lr": lr * variance_rate, "weight_decay": 0.0}
         groups: list[dict[str, Any]] = [
             {"name": "student", "params": list(self.student.parameters()), "lr": lr},
             {"name": "heads", "params": heads, "lr": lr * head_rate},
-            {
-                "name": "variance",
-                "params": variances,
-                "lr": lr * variance_rate,
-                "weight_decay": 0.0,
-            },
+            {"name": "variance", "params": variances, **undecayed},
         ]
         return [group for group in groups if group["params"]]
 
@@ -178,9 +170,8 @@ class Distiller(Converting):
         """Restore the buffers, the modes and the random state afterwards."""
         buffers = [(buffer, buffer.clone()) for buffer in self.buffers()]
         modes = [(module, module.training) for module in self.modules()]
-        devices = list(
-            {_sample(self.student).device, _sample(self.teacher).device} - {torch.device("cpu")}
-        )
+        used = {_sample(self.student).device, _sample(self.teacher).device}
+        devices = list(used - {torch.device("cpu")})
         try:
             with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
                 yield
@@ -190,9 +181,7 @@ class Distiller(Converting):
             for module, training in modes:
                 module.training = training
 
-    def _run_teacher(
-        self, inputs: tuple[tuple[Any, ...], dict[str, Any]]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def _run_teacher(self, inputs: Arguments) -> tuple[Tensor, dict[str, Tensor]]:
         if self.teacher.training:
             self.teacher.eval()
         sample, student_dtype = _sample(self.teacher), _sample(self.student).dtype
@@ -206,7 +195,7 @@ class Distiller(Converting):
         return first_tensor(output), features
 
 
-def _unpack(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _unpack(inputs: Inputs) -> Arguments:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return (inputs if isinstance(inputs, tuple) else (inputs,)), {}

@@ -71,10 +71,12 @@ class Cosine(Schedule):
 
     def advance(self, task_loss: Tensor | None) -> None:
         progress = (self.steps / self.total).clamp(max=1)
-        self.value.copy_(
-            (self.peak * (1 + torch.cos(math.pi * progress)) / 2).clamp(min=self.minimum)
-        )
+        value = self.peak * (1 + torch.cos(math.pi * progress)) / 2
+        self.value.copy_(value.clamp(min=self.minimum))
 
 
-def current(setting: float | Schedule) -> float | Tensor:
+Setting = float | Schedule
+
+
+def current(setting: Setting) -> float | Tensor:
     return setting() if isinstance(setting, Schedule) else setting

@@ -26,9 +26,7 @@ def first_tensor(output: Any, key: str | None = None) -> Tensor:
         output = [output["logits"]] if "logits" in output else list(output.values())
     if isinstance(output, list | tuple) and output:
         return first_tensor(output[0])
-    raise TypeError(
-        f"found no tensor in an output of type {type(output).__name__}; tap another layer"
-    )
+    raise TypeError(f"found no tensor in a {type(output).__name__} output; tap another layer")
 
 
 class _Tap:
@@ -67,10 +65,8 @@ class Taps:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         """Return the model's output and the tapped tensors. The hooks last only this long."""
         taps = [_Tap(names) for _, names in self.modules]
-        own_hooks = [
-            torch_private.add_forward_hook(module, tap)
-            for (module, _), tap in zip(self.modules, taps, strict=True)
-        ]
+        modules = [module for module, _ in self.modules]
+        own_hooks = list(map(torch_private.add_forward_hook, modules, taps))
         for encoder in self.nesting:
             encoder.use_nested_tensor = False
         try:
@@ -78,7 +74,7 @@ class Taps:
         finally:
             for encoder in self.nesting:
                 encoder.use_nested_tensor = True
-            for (module, _), hooks in zip(self.modules, own_hooks, strict=True):
+            for module, hooks in zip(modules, own_hooks, strict=True):
                 torch_private.restore_forward_hooks(module, hooks)
         features = {}
         for tap in taps:

@@ -5,93 +5,80 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kdkernels.kernels.runtime import maths, tiles
-from kdkernels.kernels.runtime.launch import Work
-from kdkernels.kernels.runtime.layout import View
-from kdkernels.kernels.runtime.symmetric import Tensors
+from kdkernels.core.job import Pair
+
+from ..runtime import maths, tiles
+from ..runtime.layout import View
+from ..runtime.packing import Work
+from ..runtime.rows import Rows, window
+from ..runtime.symmetric import Tensors
 
 
 class Side(NamedTuple):
     """One model's features, with a row for each position of each sample."""
 
-    features: View
-    size: tuple[int, int]
+    rows: Rows
     splits: int  # of the channels
-    programs: int
     maps: int  # in the parts: [split, row]
     scale: float
     POWER: float
     ABSOLUTE: bool
-    ROWS: int
-    COLS: int
-    INDEX: tl.dtype
-
-
-class Forward(NamedTuple):
-    student: Side
-    teacher: Side
-
-
-class Backward(NamedTuple):
-    student: Side
-    grad: View
-    slopes: int  # in the scratch: [row]
 
 
 @triton.jit
 def _power(x: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
-    if POWER == 0:
-        return tl.full(x.shape, 1, x.dtype)
-    elif POWER % 1 == 0:
-        result = x
-        for _ in tl.static_range(POWER - 1):
+    if POWER % 1 == 0:
+        result = tl.full(x.shape, 1, x.dtype)
+        for _ in tl.static_range(POWER):
             result *= x
-        return result
     else:
-        return maths.exp(tl.log(x), tl.full((), POWER, x.dtype))
+        result = maths.exp(tl.log(x), tl.full((), POWER, x.dtype))
+    return result
 
 
 @triton.jit
-def _place(program: tl.tensor, side: Side) -> tuple[tl.tensor, ...]:
-    """A program's rows, its split, and the range of column blocks in that split."""
-    blocks = tl.cdiv(side.size[0], side.ROWS)
-    split = program // blocks
-    first, stop = tiles.slice_of(split, side.splits, tl.cdiv(side.size[1], side.COLS))
-    return tiles.span(program % blocks, side.ROWS, side.INDEX), split.to(tl.int64), first, stop
+def _place(program: tl.tensor, side: Side) -> tl.tuple:
+    """A program's rows, its split, and the range of steps in that split."""
+    split, block = program // side.rows.blocks, program % side.rows.blocks
+    first, stop = tiles.slice_of(split, side.splits, side.rows.steps)
+    return tiles.span(block, side.rows.ROWS, side.rows.INDEX), split.to(tl.int64), first, stop
 
 
 @triton.jit
 def _map(program: tl.tensor, side: Side, features: tl.tensor, work: Work) -> None:
     rows, split, first, stop = _place(program, side)
-    sums = tl.zeros((side.ROWS, side.COLS), work.parts.dtype.element_ty)
+    sums = tl.zeros((side.rows.ROWS, side.rows.COLS), work.parts.dtype.element_ty)
     for step in range(first, stop):
-        cols = tiles.span(step, side.COLS, side.INDEX)
-        x = tiles.load(features, side.features, rows, cols, side.size).to(sums.dtype)
+        x = tiles.load(features, side.rows.view, window(rows, step, side.rows)).to(sums.dtype)
         sums += _power(tl.abs(x) if side.ABSOLUTE else x, side.POWER)
-    pointers = work.parts + side.maps + split * side.size[0] + rows
-    tl.store(pointers, tl.sum(sums, 1) * side.scale, mask=rows < side.size[0])
+    pointers = work.parts + side.maps + split * side.rows.size[0] + rows
+    tl.store(pointers, tl.sum(sums, 1) * side.scale, mask=rows < side.rows.size[0])
 
 
 @triton.jit
-def maps(program: tl.tensor, plan: Forward, tensors: Tensors, work: Work) -> None:
-    if program < plan.student.programs:
+def maps(program: tl.tensor, plan: Pair, tensors: Tensors, work: Work) -> None:
+    students = plan.student.rows.blocks * plan.student.splits
+    if program < students:
         _map(program, plan.student, tensors.student, work)
     else:
-        _map(program - plan.student.programs, plan.teacher, tensors.teacher, work)
+        _map(program - students, plan.teacher, tensors.teacher, work)
+
+
+class Backward(NamedTuple):
+    side: Side
+    grad: View
+    slopes: int  # in the scratch: [row]
 
 
 @triton.jit
 def gradient(program: tl.tensor, plan: Backward, tensors: Tensors, work: Work) -> None:
-    rows, _, first, stop = _place(program, plan.student)
-    size = plan.student.size
-    slope = tl.load(work.scratch + plan.slopes + rows, mask=rows < size[0], other=0.0)
-    power = tl.full((), plan.student.POWER, slope.dtype)
-    slope *= tl.load(work.upstream) * plan.student.scale * power
+    rows, _, first, stop = _place(program, plan.side)
+    slope = tl.load(work.scratch + plan.slopes + rows, rows < plan.side.rows.size[0], 0.0)
+    slope *= tl.load(work.upstream) * plan.side.scale * tl.full((), plan.side.POWER, slope.dtype)
     for step in range(first, stop):
-        cols = tiles.span(step, plan.student.COLS, plan.student.INDEX)
-        x = tiles.load(tensors.student, plan.student.features, rows, cols, size).to(slope.dtype)
-        base = tl.abs(x) if plan.student.ABSOLUTE else x
-        grad = _power(base, plan.student.POWER - 1) * slope[:, None]
-        if plan.student.ABSOLUTE:
+        tile = window(rows, step, plan.side.rows)
+        x = tiles.load(tensors.student, plan.side.rows.view, tile).to(slope.dtype)
+        grad = _power(tl.abs(x) if plan.side.ABSOLUTE else x, plan.side.POWER - 1) * slope[:, None]
+        if plan.side.ABSOLUTE:
             grad *= tl.where(x == 0, 0.0, tl.where(x < 0, -1.0, 1.0))
-        tiles.store(tensors.grad, plan.grad, rows, cols, size, grad)
+        tiles.store(tensors.grad, plan.grad, tile, grad)

@@ -6,61 +6,32 @@ near T is to S, or however much larger. They cancel only if the Grams agree whil
 do not. Such a sample is found on the device and takes the form in `exact`.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from kdkernels.kernels.runtime.launch import Work
-from kdkernels.kernels.runtime.symmetric import Tensors
-from kdkernels.kernels.runtime.tiles import slice_of, span
-
+from ..runtime.packing import Work
+from ..runtime.symmetric import Tensors
+from ..runtime.tiles import slice_of, span
 from . import tiles as g
-
-
-class Estimate(NamedTuple):
-    squares: g.Squares
-    saved: g.Saved
-    estimates: int  # in the scratch, [sample, 3, tile]: ‖E‖², the size of its terms, the peak
-    underflow: float  # what DᵀD would be if D were the smallest normal number
-    HALF: bool  # D is rounded to 16 bits
-
-
-class Multiply(NamedTuple):
-    operands: g.Operands
-    estimate: Estimate
-    KEEP_ROUNDING: bool  # too few samples to average out D's rounding to bfloat16
-    ONE_TILE: bool
-
-
-class Gradient(NamedTuple):
-    operands: g.Operands
-    output: g.Output
-    saved: g.Saved
-    side: int
-    rejected: int  # in the scratch: [sample], 1 if it takes the exact form
-    HALF: bool
+from .records import Plan, Saved
 
 
 @triton.jit
-def _ratios(scales: g.Scales, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _ratios(scales: g.Scales, saved: Saved) -> tuple[tl.tensor, tl.tensor]:
     """Return ρ, and the ratio that D is formed with.
 
     In 16 bits, a ratio just off 1 would be rounded out of S - ρ T alike in every element. Within
     four roundings of bfloat16 it is left out of D, and applied to the products instead.
     """
     ratio = tl.sqrt(scales.b.to(tl.float64) / scales.a).to(scales.a.dtype)
-    return ratio, tl.where(tl.abs(ratio - 1) < 2.0**-6, 1.0, ratio) if HALF else ratio
+    return ratio, tl.where(tl.abs(ratio - 1) < 2.0**-6, 1.0, ratio) if saved.HALF else ratio
 
 
 @triton.jit
-def _columns(
-    where: tl.tuple, blend: tl.tuple, operands: g.Operands, tensors: Tensors, work: Work
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _blend(where: tl.tuple, blend: tl.tuple, plan: Plan, tensors: Tensors, work: Work) -> tl.tuple:
     """Return tiles of S, of T as stored, of D as their `blend`, and of what rounding dropped."""
-    sample, rows, cols = where
-    student = g.features(tensors.student, operands.student, sample, rows, cols, work)
-    teacher = g.features(tensors.teacher, operands.teacher, sample, rows, cols, work)
+    student = g.features(tensors.student, plan.operands.student, where, work)
+    teacher = g.features(tensors.teacher, plan.operands.teacher, where, work)
     wide = tl.fma(blend[0], student.to(blend[0].dtype), blend[1] * teacher)
     difference = wide.to(student.dtype)
     # A loaded tile must not feed both arithmetic and a product: on sm_90, Triton would start the
@@ -72,158 +43,105 @@ def _columns(
 
 
 @triton.jit
-def multiply(program: tl.tensor, plan: Multiply, tensors: Tensors, work: Work) -> None:
+def multiply(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> None:
     """Tile (i, j) of SᵀS, DᵀD, DᵀS and SᵀD, over one slice of the rows."""
-    TILE: tl.constexpr = plan.estimate.squares.TILE
-    TF32: tl.constexpr = plan.operands.TF32
-    splits = tl.maximum(plan.estimate.squares.splits, 1)
-    place = g.place_of(program, plan.estimate.squares, splits)
-    scales = _scales_if_known(place.sample, plan.estimate.saved, work)
-    ratio = _ratios(scales, plan.estimate.HALF)[1]
-    measuring = work.phase == g.MEASURE  # T then stands in for D
+    place = g.place_of(program, plan.squares, tl.maximum(plan.squares.splits, 1))
+    left, right = g.spans(place, plan.squares)
+    scales = g.scales_of(place.sample, plan.saved, work)
+    ratio, measuring = _ratios(scales, plan.saved)[1], work.phase == g.MEASURE
+    # While the norms are being measured, T stands in for D.
     blend = tl.where(measuring, 0, 1).to(ratio.dtype), tl.where(measuring, 1.0, -ratio)
-    ss = tl.zeros((TILE, TILE), ratio.dtype)
+    ss = tl.zeros((plan.squares.TILE, plan.squares.TILE), ratio.dtype)
     dd, ds, sd = ss, ss, ss
-    left, right = span(place.i, TILE, plan.operands.INDEX), span(place.j, TILE, plan.operands.INDEX)
     steps = tl.cdiv(plan.operands.student.size[0], plan.operands.STEP)
-    first, stop = slice_of(place.split, splits, steps)
+    first, stop = slice_of(place.split, place.splits, steps)
     for step in range(first, stop):
         rows = span(step, plan.operands.STEP, plan.operands.INDEX)
-        tiles = _columns((place.sample, rows, left), blend, plan.operands, tensors, work)
+        tiles = _blend((place.sample, rows, left), blend, plan, tensors, work)
         s_left, _, d_left, rest_left = tiles
-        if not plan.ONE_TILE:
-            tiles = _columns((place.sample, rows, right), blend, plan.operands, tensors, work)
+        if not plan.operands.ONE_TILE:
+            tiles = _blend((place.sample, rows, right), blend, plan, tensors, work)
         s_right, _, d_right, rest_right = tiles
-        ss = g.dot(tl.trans(s_left), s_right, ss, TF32)
-        dd = g.dot(tl.trans(d_left), d_right, dd, TF32)
-        ds = g.dot(tl.trans(d_left), s_right, ds, TF32)
-        if not plan.ONE_TILE:
-            sd = g.dot(tl.trans(s_left), d_right, sd, TF32)
-        if plan.KEEP_ROUNDING:
-            dd = g.dot(tl.trans(rest_left), d_right, dd, TF32)
-            dd = g.dot(tl.trans(d_left), rest_right, dd, TF32)
-            ds = g.dot(tl.trans(rest_left), s_right, ds, TF32)
-            if not plan.ONE_TILE:
-                sd = g.dot(tl.trans(s_left), rest_right, sd, TF32)
-    products = ss, dd, ds, tl.trans(ds) if plan.ONE_TILE else sd
-    if plan.estimate.squares.splits > 0:
-        g.store_parts(place, products, plan.estimate.squares, work)
+        ss = g.dot(tl.trans(s_left), s_right, ss, plan)
+        dd = g.dot(tl.trans(d_left), d_right, dd, plan)
+        ds = g.dot(tl.trans(d_left), s_right, ds, plan)
+        if not plan.operands.ONE_TILE:
+            sd = g.dot(tl.trans(s_left), d_right, sd, plan)
+        if plan.operands.KEEP_ROUNDING:
+            dd = g.dot(tl.trans(rest_left), d_right, dd, plan)
+            dd = g.dot(tl.trans(d_left), rest_right, dd, plan)
+            ds = g.dot(tl.trans(rest_left), s_right, ds, plan)
+            if not plan.operands.ONE_TILE:
+                sd = g.dot(tl.trans(s_left), rest_right, sd, plan)
+    products = ss, dd, ds, tl.trans(ds) if plan.operands.ONE_TILE else sd
+    if plan.squares.splits > 0:
+        g.store_parts(place, products, plan, work)
     else:
-        _use(place, products, scales, plan.estimate, work)
+        _use(place, products, scales, plan, work)
 
 
 @triton.jit
-def add_parts(program: tl.tensor, plan: Estimate, tensors: Tensors, work: Work) -> None:
+def add_parts(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> None:
     place = g.place_of(program, plan.squares)
-    products = (
-        g.added_parts(place, 0, 4, plan.squares, work),
-        g.added_parts(place, 1, 4, plan.squares, work),
-        g.added_parts(place, 2, 4, plan.squares, work),
-        g.added_parts(place, 3, 4, plan.squares, work),
-    )
-    _use(place, products, _scales_if_known(place.sample, plan.saved, work), plan, work)
+    products = g.added_parts(place, plan.squares, work, 4)
+    _use(place, products, g.scales_of(place.sample, plan.saved, work), plan, work)
 
 
 @triton.jit
-def _scales_if_known(sample: tl.tensor, saved: g.Saved, work: Work) -> g.Scales:
-    a, b, projection = saved.a, saved.b, tl.zeros((), work.scratch.dtype.element_ty)
-    if saved.NORMALISED and work.phase == g.COMPARE:
-        a, b, projection = g.scales_of(sample, saved, work)
-    return g.Scales(a, b, projection)
-
-
-@triton.jit
-def _use(place: g.Place, products: tl.tuple, scales: g.Scales, plan: Estimate, work: Work) -> None:
+def _use(place: g.Place, products: tl.tuple, scales: g.Scales, plan: Plan, work: Work) -> None:
     if plan.saved.NORMALISED and work.phase == g.MEASURE:
         # ‖S Sᵀ‖ = ‖SᵀS‖, and ⟨S Sᵀ, T Tᵀ⟩ = ‖TᵀS‖².
-        ss, s_size = g.rescaled(products[0])
-        tt, t_size = g.rescaled(products[1])
-        cross, size = g.rescaled(tl.join(products[2], products[3]))
-        norms = (
-            g.symmetric_sum(ss * ss, place.i, place.j) * s_size * s_size,
-            g.symmetric_sum(tt * tt, place.i, place.j) * t_size * t_size,
-            g.symmetric_sum(cross * cross, place.i, place.j) * size * size / 2,
-        )
+        ss, tt, cross = products[0], products[1], tl.join(products[2], products[3])
+        inner = g.inner_product(cross, cross, place) / 2
+        norms = g.inner_product(ss, ss, place), g.inner_product(tt, tt, place), inner
         g.store_three(g.norms(plan.saved, work), place, norms, plan.saved)
     else:
         _estimate(place, products, scales, plan, work)
 
 
 @triton.jit
-def _estimate(
-    place: g.Place, products: tl.tuple, scales: g.Scales, plan: Estimate, work: Work
-) -> None:
+def _estimate(place: g.Place, products: tl.tuple, scales: g.Scales, plan: Plan, work: Work) -> None:
     a, projection = scales.a, scales.projection
     ss, dd, ds, sd = a * products[0], a * products[1], a * products[2], a * products[3]
-    ratio, formed_with = _ratios(scales, plan.HALF)
+    ratio, formed_with = _ratios(scales, plan.saved)
     # If δ of the ratio was left out of the D that was formed, the true one is (1 - δ) D + δ S.
-    formed, delta = tl.abs(dd), formed_with - ratio
-    rest = 1 - delta
+    formed, delta, rest = tl.abs(dd), formed_with - ratio, 1 - (formed_with - ratio)
     dd = rest * rest * dd + delta * (rest * (ds + sd) + delta * ss)
     ds, sd = rest * ds + delta * ss, rest * sd + delta * ss
     # ‖E‖² = ⟨DᵀD, SᵀS + TᵀT⟩ + ⟨DᵀT, SᵀD⟩ + ⟨TᵀD, DᵀS⟩, with T = S - D.
     tt = (ss - ds) + (dd - sd)
-    squares = dd * (ss + tt) + (ds - dd) * sd + (sd - dd) * ds
-    terms = (tl.maximum(tl.abs(dd), formed) + a * plan.underflow) * (tl.abs(ss) + tl.abs(tt))
+    squares = g.symmetric_sum(dd * (ss + tt) + (ds - dd) * sd + (sd - dd) * ds, place)
+    terms = (tl.maximum(tl.abs(dd), formed) + a * plan.saved.underflow) * (tl.abs(ss) + tl.abs(tt))
     # In the D that was formed and the T that is stored, (E - λ a S Sᵀ) S is
     # D (1 - λ) SᵀS + T (ρ DᵀS + δ (1 - λ) SᵀS - ρ λ SᵀS).
     on_difference = (1 - projection) * ss
     symmetric = delta * on_difference - (ratio * projection) * ss
     on_teacher, mirror = ratio * ds + symmetric, ratio * sd + symmetric
     largest = tl.maximum(tl.abs(on_difference), tl.maximum(tl.abs(on_teacher), tl.abs(mirror)))
-    estimates = (
-        g.symmetric_sum(squares, place.i, place.j),
-        g.symmetric_sum(terms, place.i, place.j),
-        g.peak(largest, plan.saved),
-    )
-    g.store_three(work.scratch + plan.estimates, place, estimates, plan.saved)
-    if plan.saved.MULTIPLIERS is not None:
-        _store_multiplier(place, 0, on_difference, on_difference, plan, work)
-        _store_multiplier(place, 1, on_teacher, mirror, plan, work)
-        if plan.saved.MULTIPLIERS == tl.bfloat16:
-            # Features with a large mean cancel against this matrix, so keep what rounding drops.
-            on_teacher -= on_teacher.to(tl.bfloat16)
-            _store_multiplier(place, 2, on_teacher, mirror - mirror.to(tl.bfloat16), plan, work)
+    estimates = squares, g.symmetric_sum(terms, place), g.peak(largest, plan.saved)
+    g.store_three(work.scratch + plan.saved.estimates, place, estimates, plan.saved)
+    # Features with a large mean cancel against T's matrix, so in bfloat16 a third holds its rest.
+    rests = on_teacher - on_teacher.to(tl.bfloat16), mirror - mirror.to(tl.bfloat16)
+    matrices = (on_difference, on_difference), (on_teacher, mirror), rests
+    for k in tl.static_range(plan.saved.MULTIPLIERS):
+        start = g.multiplier(place.sample, k, plan.saved, work)
+        g.store_square(start, place, matrices[k][0], matrices[k][1], plan.squares)
 
 
 @triton.jit
-def _multiplier(
-    sample: tl.tensor, which: tl.tensor, side: tl.tensor, saved: g.Saved, work: Work
-) -> tl.tensor:
-    EACH: tl.constexpr = 3 if saved.MULTIPLIERS == tl.bfloat16 else 2
-    return g.multiplier(sample * EACH + which, side, saved, work)
-
-
-@triton.jit
-def _store_multiplier(
-    place: g.Place, which: tl.tensor, tile: tl.tensor, mirror: tl.tensor, plan: Estimate, work: Work
-) -> None:
-    pointer = _multiplier(place.sample, which, plan.squares.side, plan.saved, work)
-    g.store_square(pointer, place, tile, mirror, plan.squares)
-
-
-@triton.jit
-def gradient(program: tl.tensor, plan: Gradient, tensors: Tensors, work: Work) -> None:
-    each = g.output_tiles(plan.output)
-    sample = (program // each).to(tl.int64)
-    if tl.load(work.scratch + plan.rejected + sample) != 0:
+def gradient(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> None:
+    sample, rows, cols = g.output_tile(program, plan.output, plan.operands.INDEX)
+    if tl.load(work.scratch + plan.saved.rejected + sample) != 0:
         return
-    rows, cols = g.output_tile(program % each, plan.output, plan.operands.INDEX)
-    scales = g.scales_of(sample, plan.saved, work)
-    range_scale = g.fp16_scale(sample, plan.saved, work)
-    ratio = _ratios(scales, plan.HALF)[1]
-    blend = tl.full((), 1, ratio.dtype), -ratio
-    product = tl.zeros((plan.output.ROWS, plan.output.COLS), ratio.dtype)
-    for step in range(tl.cdiv(tl.cast(plan.side, tl.int32), plan.operands.STEP)):
+    scales, scale = g.scales_of(sample, plan.saved, work), g.fp16_scale(sample, plan.saved, work)
+    blend = tl.full((), 1, scales.a.dtype), -_ratios(scales, plan.saved)[1]
+    product = tl.zeros((plan.output.ROWS, plan.output.COLS), scales.a.dtype)
+    for step in range(tl.cdiv(tl.cast(plan.saved.side, tl.int32), plan.operands.STEP)):
         inner = span(step, plan.operands.STEP, plan.operands.INDEX)
-        tiles = _columns((sample, rows, inner), blend, plan.operands, tensors, work)
-        _, teacher, difference, _ = tiles
-        for which in tl.static_range(3 if plan.saved.MULTIPLIERS == tl.bfloat16 else 2):
-            pointer = _multiplier(sample, which, plan.side, plan.saved, work)
-            right = g.load_square(pointer, inner, cols, plan.side)
-            right = g.to_operand_dtype(right, range_scale, teacher.dtype)
-            left = difference if which == 0 else teacher
-            product = g.dot(left, right, product, plan.operands.TF32)
-    g.store_gradient(
-        sample, (rows, cols), product, scales, range_scale, plan.output, plan.saved, tensors, work
-    )
+        _, teacher, difference, _ = _blend((sample, rows, inner), blend, plan, tensors, work)
+        for k in tl.static_range(plan.saved.MULTIPLIERS):
+            start = g.multiplier(sample, k, plan.saved, work)
+            right = g.load_square(start, inner, cols, plan.saved.side)
+            right = g.to_operand_dtype(right, scale, teacher.dtype)
+            product = g.dot(difference if k == 0 else teacher, right, product, plan)
+    g.store_gradient((sample, rows, cols), product, (scales.a, scale), plan, tensors, work)

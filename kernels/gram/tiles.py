@@ -1,9 +1,9 @@
-"""What the two forms of the Gram engine share.
+"""What the forms of the Gram engine share on the device.
 
 A sample is a pair of matrices S and T with equal rows. The engine computes the squared norm of
 E = a S Sᵀ - b T Tᵀ and the product (E - λ a S Sᵀ) S, which is the gradient up to a scale. λ is the
 projection of E on a S Sᵀ. A plain loss has fixed a and b, and λ = 0. A normalised one takes all
-three from the data, in a first pass.
+three from the data, in a first phase.
 """
 
 from typing import NamedTuple
@@ -12,74 +12,23 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
-from kdkernels.kernels.runtime import maths, tiles
-from kdkernels.kernels.runtime.launch import Work
-from kdkernels.kernels.runtime.layout import View
-from kdkernels.kernels.runtime.packing import Aligned
-from kdkernels.kernels.runtime.symmetric import Tensors
+from ..runtime import maths, tiles
+from ..runtime.packing import Work
+from ..runtime.symmetric import Tensors
+from .records import Operand, Output, Plan, Saved, Squares
 
 MEASURE, COMPARE = tl.constexpr(1), tl.constexpr(2)  # the phases: find the norms, then E
 
 
-class Factors(NamedTuple):
-    """What each row or each column is multiplied by as it is loaded."""
+class Place(NamedTuple):
+    """Tile (i, j) of a sample's symmetric matrices, over one slice of their sum."""
 
-    start: int  # in the scratch: [sample, row or column]
-    AXIS: int = 1
-    MASKED: bool = False  # a factor may be 0, and then hides even NaN
-
-
-class Operand(NamedTuple):
-    view: View
-    sample_stride: int
-    size: tuple[int, int]
-    factors: Factors | None
-    DTYPE: tl.dtype  # on the tensor cores
-
-
-class Operands(NamedTuple):
-    student: Operand
-    teacher: Operand
-    STEP: int  # along a product's sum
-    TF32: bool
-    INDEX: tl.dtype
-
-
-class Squares(NamedTuple):
-    """A sample's symmetric matrices, as tiles on or above the diagonal."""
-
-    side: Aligned
-    tiles: int
-    parts: Aligned  # products over slices of a long sum: [sample, split, product, side, side]
-    splits: int  # 0 if the products are used where they are formed
-    TILE: int
-    INDEX: tl.dtype
-
-
-class Saved(NamedTuple):
-    """What forward leaves in the scratch. The comments give each range's axes."""
-
-    a: float  # of a plain loss
-    b: float
-    norms: Aligned  # [sample, 3, tile] in float64: ‖G_s‖², ‖G_t‖² and their inner product
-    tiles: int
-    multipliers: Aligned  # [sample, matrix, side, side]: what backward multiplies the features by
-    losses: int  # [sample, share]
-    peaks: int  # [sample, share]: bounds on the multipliers' size
-    shares: int
-    loss_scale: float
-    NORMALISED: bool
-    MULTIPLIERS: tl.dtype | None  # None if there is no backward
-    FLOAT16: bool  # backward must scale the multipliers into range
-
-
-class Output(NamedTuple):
-    """Where backward's product goes."""
-
-    product: Operand
-    scale: float
-    ROWS: int
-    COLS: int
+    sample: tl.tensor
+    split: tl.tensor
+    splits: tl.tensor
+    tile: tl.tensor
+    i: tl.tensor
+    j: tl.tensor
 
 
 class Scales(NamedTuple):
@@ -89,47 +38,33 @@ class Scales(NamedTuple):
 
 
 @triton.jit
-def upper_tile(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The (row, column) of tile 0, 1, 2, ...: (0, 0), (0, 1), (1, 1), ..."""
-    col = ((tl.sqrt(8.0 * tile + 2) - 1) / 2).to(tl.int32)
-    col -= (col * (col + 1) // 2 > tile).to(tl.int32)
-    col += ((col + 1) * (col + 2) // 2 <= tile).to(tl.int32)
-    return tile - col * (col + 1) // 2, col
-
-
-class Place(NamedTuple):
-    sample: tl.tensor
-    split: tl.tensor
-    tile: tl.tensor
-    i: tl.tensor
-    j: tl.tensor
-
-
-@triton.jit
 def place_of(program: tl.tensor, squares: Squares, splits: tl.tensor = 1) -> Place:
-    # The tiles of one slice run together, so that they share its loads in the cache.
+    """Tiles go (0, 0), (0, 1), (1, 1), ... A slice's are neighbours, to share its loads."""
     index, tile = program // squares.tiles, program % squares.tiles
-    i, j = upper_tile(tile)
-    return Place((index // splits).to(tl.int64), index % splits, tile, i, j)
+    j = ((tl.sqrt(8.0 * tile + 2) - 1) / 2).to(tl.int32)
+    j -= (j * (j + 1) // 2 > tile).to(tl.int32)
+    j += ((j + 1) * (j + 2) // 2 <= tile).to(tl.int32)
+    sample, split = (index // splits).to(tl.int64), (index % splits).to(tl.int32)
+    return Place(sample, split, tl.cast(splits, tl.int32), tile, tile - j * (j + 1) // 2, j)
 
 
 @triton.jit
-def sample_of(pointer: tl.tensor, operand: Operand, sample: tl.tensor) -> tl.tensor:
+def spans(place: Place, squares: Squares) -> tuple[tl.tensor, tl.tensor]:
+    down = tiles.span(place.i, squares.TILE, squares.INDEX)
+    return down, tiles.span(place.j, squares.TILE, squares.INDEX)
+
+
+@triton.jit
+def _sample_of(pointer: tl.tensor, operand: Operand, sample: tl.tensor) -> tl.tensor:
     ALIGN: tl.constexpr = max(operand.view.ROW_VECTOR, operand.view.COL_VECTOR)
     return pointer + sample * tiles.assume_multiple(operand.sample_stride, ALIGN)
 
 
 @triton.jit
-def features(
-    pointer: tl.tensor,
-    operand: Operand,
-    sample: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    work: Work,
-) -> tl.tensor:
-    pointer = sample_of(pointer, operand, sample)
-    tile = tiles.load(pointer, operand.view, rows, cols, operand.size).to(operand.DTYPE)
+def features(pointer: tl.tensor, operand: Operand, where: tl.tuple, work: Work) -> tl.tensor:
+    sample, rows, cols = where
+    pointer = _sample_of(pointer, operand, sample)
+    tile = tiles.load(pointer, operand.view, (rows, cols, operand.size)).to(operand.DTYPE)
     if operand.factors is not None:
         AXIS: tl.constexpr = operand.factors.AXIS
         index, length = cols if AXIS else rows, operand.size[AXIS]
@@ -142,111 +77,93 @@ def features(
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    if a.dtype != tl.float32 or (maths.COMPILED and is_hip()):
-        return tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype)
-    else:
-        return tl.dot(a, b, sums, input_precision="tf32" if TF32 else "tf32x3")
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, plan: Plan) -> tl.tensor:
+    PLAIN: tl.constexpr = a.dtype != tl.float32 or (maths.COMPILED and is_hip())
+    PRECISION: tl.constexpr = "ieee" if PLAIN else "tf32" if plan.operands.TF32 else "tf32x3"
+    return tl.dot(a, b, sums, input_precision=PRECISION, out_dtype=sums.dtype)
 
 
 @triton.jit
-def grams(
-    sample: tl.tensor,
-    down: tl.tensor,
-    across: tl.tensor,
-    operands: Operands,
-    tensors: Tensors,
-    work: Work,
-    split: tl.tensor = 0,
-    splits: tl.tensor = 1,
-) -> tuple[tl.tensor, tl.tensor]:
-    """One tile of S Sᵀ and of T Tᵀ, over one slice of the columns."""
-    where = sample, down, across, split, splits
-    return (
-        _gram(tensors.student, operands.student, where, operands, work),
-        _gram(tensors.teacher, operands.teacher, where, operands, work),
-    )
+def grams(where: tl.tuple, plan: Plan, tensors: Tensors, work: Work) -> tl.tuple:
+    """A tile of S Sᵀ and of T Tᵀ, for a sample, two spans of rows and a slice of the columns."""
+    student = _gram(tensors.student, plan.operands.student, where, plan, work)
+    return student, _gram(tensors.teacher, plan.operands.teacher, where, plan, work)
 
 
 @triton.jit
-def _gram(
-    pointer: tl.tensor, operand: Operand, where: tl.tuple, operands: Operands, work: Work
-) -> tl.tensor:
+def _gram(pointer: tl.tensor, side: Operand, where: tl.tuple, plan: Plan, work: Work) -> tl.tensor:
     sample, down, across, split, splits = where
     sums = tl.zeros((down.shape[0], across.shape[0]), work.scratch.dtype.element_ty)
-    first, stop = tiles.slice_of(split, splits, tl.cdiv(operand.size[1], operands.STEP))
+    first, stop = tiles.slice_of(split, splits, tl.cdiv(side.size[1], plan.operands.STEP))
     for step in range(first, stop):
-        cols = tiles.span(step, operands.STEP, operands.INDEX)
-        left = features(pointer, operand, sample, down, cols, work)
-        right = features(pointer, operand, sample, across, cols, work)
-        sums = dot(left, tl.trans(right), sums, operands.TF32)
+        cols = tiles.span(step, plan.operands.STEP, plan.operands.INDEX)
+        left = features(pointer, side, (sample, down, cols), work)
+        right = features(pointer, side, (sample, across, cols), work)
+        sums = dot(left, tl.trans(right), sums, plan)
     return sums
 
 
 @triton.jit
-def load_square(
-    pointer: tl.tensor, down: tl.tensor, across: tl.tensor, side: tl.tensor
-) -> tl.tensor:
+def load_square(start: tl.tensor, down: tl.tensor, across: tl.tensor, side: tl.tensor) -> tl.tensor:
     side = side.to(down.dtype)
     inside = (down < side)[:, None] & (across < side)[None, :]
-    return tl.load(pointer + down[:, None] * side + across[None, :], mask=inside, other=0.0)
+    return tl.load(start + down[:, None] * side + across[None, :], mask=inside, other=0.0)
 
 
 @triton.jit
 def store_square(
-    pointer: tl.tensor, place: Place, tile: tl.tensor, mirror: tl.tensor, squares: Squares
+    start: tl.tensor, place: Place, tile: tl.tensor, mirror: tl.tensor, squares: Squares
 ) -> None:
     """Store tile (i, j), and the transpose of `mirror`, if given, as tile (j, i)."""
-    down = tiles.span(place.i, squares.TILE, squares.INDEX)[:, None]
-    across = tiles.span(place.j, squares.TILE, squares.INDEX)[None, :]
-    side = tl.cast(squares.side, squares.INDEX)
+    rows, cols = spans(place, squares)
+    down, across, side = rows[:, None], cols[None, :], tl.cast(squares.side, squares.INDEX)
     inside = (down < side) & (across < side)
-    tl.store(pointer + down * side + across, tile, mask=inside)
+    tl.store(start + down * side + across, tile, mask=inside)
     if mirror is not None:
-        tl.store(pointer + across * side + down, mirror, mask=inside & (place.i != place.j))
+        tl.store(start + across * side + down, mirror, mask=inside & (place.i != place.j))
 
 
 @triton.jit
-def store_parts(
-    place: Place, products: tl.tuple, squares: Squares, work: Work, MIRROR: tl.constexpr = False
-) -> None:
-    first = (place.sample * squares.splits + place.split) * len(products)
+def store_parts(place: Place, products: tl.tuple, plan: Plan, work: Work) -> None:
+    first, side = (place.sample * place.splits + place.split) * len(products), plan.squares.side
     for k in tl.static_range(len(products)):
-        pointer = work.parts + squares.parts + (first + k) * squares.side * squares.side
-        store_square(pointer, place, products[k], products[k] if MIRROR else None, squares)
+        start = work.parts + plan.squares.parts + (first + k) * side * side
+        mirror = products[k] if plan.saved is None else None
+        store_square(start, place, products[k], mirror, plan.squares)
 
 
 @triton.jit
-def added_parts(
-    place: Place, which: tl.tensor, products: tl.tensor, squares: Squares, work: Work
-) -> tl.tensor:
-    down = tiles.span(place.i, squares.TILE, squares.INDEX)
-    across = tiles.span(place.j, squares.TILE, squares.INDEX)
-    sums = tl.zeros((squares.TILE, squares.TILE), work.parts.dtype.element_ty)
-    for split in range(squares.splits):
-        matrix = (place.sample * squares.splits + split) * products + which
-        pointer = work.parts + squares.parts + matrix * squares.side * squares.side
-        sums += load_square(pointer, down, across, squares.side)
-    return sums
+def added_parts(place: Place, squares: Squares, work: Work, PRODUCTS: tl.constexpr) -> tl.tuple:
+    down, across = spans(place, squares)
+    products: tl.tuple = ()
+    for k in tl.static_range(PRODUCTS):
+        sums = tl.zeros((squares.TILE, squares.TILE), work.parts.dtype.element_ty)
+        for split in range(squares.splits):
+            matrix = (place.sample * squares.splits + split) * PRODUCTS + k
+            start = work.parts + squares.parts + matrix * squares.side * squares.side
+            sums += load_square(start, down, across, squares.side)
+        products += (sums,)
+    return products
 
 
 @triton.jit
-def multiplier(matrix: tl.tensor, side: tl.tensor, saved: Saved, work: Work) -> tl.tensor:
-    start = (work.scratch + saved.multipliers).to(tl.pointer_type(saved.MULTIPLIERS))
-    return start + matrix * side * side
+def multiplier(sample: tl.tensor, which: tl.tensor, saved: Saved, work: Work) -> tl.tensor:
+    start = (work.scratch + saved.multipliers).to(tl.pointer_type(saved.DTYPE))
+    return start + (sample * saved.MULTIPLIERS + which) * saved.side * saved.side
 
 
 @triton.jit
-def symmetric_sum(tile: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+def symmetric_sum(tile: tl.tensor, place: Place) -> tl.tensor:
     """The sum of a symmetric matrix's tile and of its mirror image."""
-    return tl.sum(tile) * tl.where(i == j, 1.0, 2.0)
+    return tl.sum(tile) * tl.where(place.i == place.j, 1.0, 2.0)
 
 
 @triton.jit
-def rescaled(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A tile whose squares stay in range, and the float64 factor that restores it."""
-    scale = 1 / tl.maximum(tl.max(tl.abs(tile)), 1e-37)
-    return tile * scale, 1 / scale.to(tl.float64)
+def inner_product(x: tl.tensor, y: tl.tensor, place: Place) -> tl.tensor:
+    """In float64, from tiles that are scaled so that their products stay in float32's range."""
+    x_scale = 1 / tl.maximum(tl.max(tl.abs(x)), 1e-37)
+    y_scale = 1 / tl.maximum(tl.max(tl.abs(y)), 1e-37)
+    return symmetric_sum((x * x_scale) * (y * y_scale), place).to(tl.float64) / x_scale / y_scale
 
 
 @triton.jit
@@ -263,12 +180,9 @@ def store_three(pointer: tl.tensor, place: Place, three: tl.tuple, saved: Saved)
 
 @triton.jit
 def total_of_three(pointer: tl.tensor, sample: tl.tensor, saved: Saved) -> tl.tuple:
-    first = pointer + 3 * sample * saved.tiles
-    return (
-        tiles.total(first, saved.tiles),
-        tiles.total(first + saved.tiles, saved.tiles),
-        tiles.total(first + 2 * saved.tiles, saved.tiles),
-    )
+    first, each = pointer + 3 * sample * saved.tiles, saved.tiles
+    last = tiles.total(first + 2 * each, each)
+    return tiles.total(first, each), tiles.total(first + each, each), last
 
 
 @triton.jit
@@ -279,54 +193,49 @@ def norms(saved: Saved, work: Work) -> tl.tensor:
 @triton.jit
 def scales_of(sample: tl.tensor, saved: Saved, work: Work) -> Scales:
     DTYPE: tl.constexpr = work.scratch.dtype.element_ty
-    if saved.NORMALISED:
+    a, b, projection = saved.a, saved.b, tl.zeros((), DTYPE)
+    if saved.NORMALISED and work.phase != MEASURE:
         student, teacher, inner = total_of_three(norms(saved, work), sample, saved)
         # A zero Gram stays zero under any scale.
-        a = 1 / tl.sqrt(tl.where(student == 0, 1.0, student))
-        b = 1 / tl.sqrt(tl.where(teacher == 0, 1.0, teacher))
-        return Scales(a.to(DTYPE), b.to(DTYPE), (1 - inner * a * b).to(DTYPE))
-    else:
-        return Scales(saved.a, saved.b, tl.zeros((), DTYPE))
+        wide_a = 1 / tl.sqrt(tl.where(student == 0, 1.0, student))
+        wide_b = 1 / tl.sqrt(tl.where(teacher == 0, 1.0, teacher))
+        a, b = wide_a.to(DTYPE), wide_b.to(DTYPE)
+        projection = (1 - inner * wide_a * wide_b).to(DTYPE)
+    return Scales(a, b, projection)
 
 
 @triton.jit
-def error_tile(student: tl.tensor, teacher: tl.tensor, scales: Scales, saved: Saved) -> tl.tuple:
+def error_tile(grams: tl.tuple, scales: Scales, saved: Saved) -> tl.tuple:
     """From a tile of each Gram, that of E and that of the multiplier, E - λ a S Sᵀ."""
-    student *= scales.a
-    error = student - scales.b * teacher
+    student = scales.a * grams[0]
+    error = student - scales.b * grams[1]
     return error, error - scales.projection * student if saved.NORMALISED else error
 
 
 @triton.jit
-def store_result(
-    index: tl.tensor, squares: tl.tensor, largest: tl.tensor, saved: Saved, work: Work
-) -> None:
-    tl.store(work.scratch + saved.losses + index, squares * saved.loss_scale)
+def store_result(index: tl.tensor, result: tl.tuple, saved: Saved, work: Work) -> None:
+    """A share of ‖E‖², and of the bound on the multipliers."""
+    tl.store(work.scratch + saved.losses + index, result[0] * saved.loss_scale)
     if saved.FLOAT16:
-        tl.store(work.scratch + saved.peaks + index, largest)
+        tl.store(work.scratch + saved.peaks + index, result[1])
 
 
 @triton.jit
-def output_tiles(output: Output) -> tl.tensor:
-    height, width = output.product.size
-    return tl.cdiv(height, output.ROWS) * tl.cdiv(width, output.COLS)
-
-
-@triton.jit
-def output_tile(tile: tl.tensor, output: Output, INDEX: tl.constexpr) -> tl.tuple:
-    """The rows and columns of one of a sample's tiles in backward."""
-    down = tl.cdiv(output.product.size[0], output.ROWS)
-    return tiles.span(tile % down, output.ROWS, INDEX), tiles.span(tile // down, output.COLS, INDEX)
+def output_tile(index: tl.tensor, output: Output, INDEX: tl.constexpr) -> tl.tuple:
+    """The sample, rows and columns of one of backward's tiles."""
+    tile, down = index % output.tiles, tl.cdiv(output.product.size[0], output.ROWS)
+    rows = tiles.span(tile % down, output.ROWS, INDEX)
+    return (index // output.tiles).to(tl.int64), rows, tiles.span(tile // down, output.COLS, INDEX)
 
 
 @triton.jit
 def fp16_scale(sample: tl.tensor, saved: Saved, work: Work) -> tl.tensor:
     """The factor that brings the multipliers into float16's range."""
+    scale = 1.0
     if saved.FLOAT16:
         largest = tiles.total(work.scratch + saved.peaks + sample * saved.shares, saved.shares)
-        return 16384.0 / tl.maximum(largest, 1e-30)
-    else:
-        return 1.0
+        scale = 16384.0 / tl.maximum(largest, 1e-30)
+    return scale
 
 
 @triton.jit
@@ -336,22 +245,17 @@ def to_operand_dtype(tile: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> 
 
 @triton.jit
 def store_gradient(
-    sample: tl.tensor,
-    where: tl.tuple,
-    product: tl.tensor,
-    scales: Scales,
-    range_scale: tl.tensor,
-    output: Output,
-    saved: Saved,
-    tensors: Tensors,
-    work: Work,
+    where: tl.tuple, product: tl.tensor, scales: tl.tuple, plan: Plan, tensors: Tensors, work: Work
 ) -> None:
-    factor = scales.a * output.scale
-    if saved.NORMALISED:
-        squares = tiles.total(work.scratch + saved.losses + sample * saved.shares, saved.shares)
+    """`scales` are a, and the `fp16_scale` that the product was taken with."""
+    sample, rows, cols = where
+    factor = scales[0] * plan.output.scale
+    if plan.saved.NORMALISED:
+        shares = plan.saved.shares
+        squares = tiles.total(work.scratch + plan.saved.losses + sample * shares, shares)
         factor = tl.where(squares == 0, 0.0, factor / tl.sqrt(squares))
-    if saved.FLOAT16:
-        product *= 1 / range_scale
+    if plan.saved.FLOAT16:
+        product *= 1 / scales[1]
     product *= factor * tl.load(work.upstream)
-    pointer = sample_of(tensors.product, output.product, sample)
-    tiles.store(pointer, output.product.view, where[0], where[1], output.product.size, product)
+    pointer = _sample_of(tensors.product, plan.output.product, sample)
+    tiles.store(pointer, plan.output.product.view, (rows, cols, plan.output.product.size), product)

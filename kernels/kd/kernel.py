@@ -9,10 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kdkernels.kernels.runtime import maths, one_pass, tiles
-from kdkernels.kernels.runtime.launch import Work
-from kdkernels.kernels.runtime.layout import View
 from kdkernels.losses.kd import NEAR, SERIES, Inputs
+
+from ..runtime import maths, one_pass, tiles
+from ..runtime.layout import View
+from ..runtime.packing import Work
 
 _NEAR, _SERIES = tl.constexpr(NEAR), tl.constexpr(SERIES)
 
@@ -76,23 +77,12 @@ def _expm1(u: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _logits(
-    rows: tl.tensor,
-    cols: tl.tensor,
-    live: tl.tensor,
-    plan: Plan,
-    tensors: Tensors,
-    DTYPE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+def _logits(window: tl.tuple, weight: tl.tensor, plan: Plan, inputs: Inputs) -> tl.tuple:
     """A row of weight 0 comes back as -inf, unread unless that would narrow the loads."""
+    live = weight != 0
     wanted = live if plan.student.ROW_VECTOR <= 1 else None
-    student = tiles.load(
-        tensors.inputs.student, plan.student, rows, cols, plan.size, wanted, -maths.INF
-    )
-    teacher = tiles.load(
-        tensors.inputs.teacher, plan.teacher, rows, cols, plan.size, wanted, -maths.INF
-    )
-    student, teacher = student.to(DTYPE), teacher.to(DTYPE)
+    student = tiles.load(inputs.student, plan.student, window, wanted, -maths.INF).to(weight.dtype)
+    teacher = tiles.load(inputs.teacher, plan.teacher, window, wanted, -maths.INF).to(weight.dtype)
     if plan.student.ROW_VECTOR > 1 and plan.weight is not None:
         student, teacher = tl.where(live, student, -maths.INF), tl.where(live, teacher, -maths.INF)
     return student, teacher
@@ -112,26 +102,22 @@ def _raise_max(old: tl.tensor, logits: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def _first_pass(
-    rows: tl.tensor, live: tl.tensor, inv_temperature: tl.tensor, plan: Plan, tensors: Tensors
+    rows: tl.tensor, weight: tl.tensor, inv_temperature: tl.tensor, plan: Plan, inputs: Inputs
 ) -> tuple[Softmaxes, tl.tensor, tl.tensor]:
     """Return the rows' normalisers, and their last tiles."""
-    zero = tl.zeros((plan.ROWS, 1), inv_temperature.dtype)
+    zero = tl.zeros((plan.ROWS, 1), weight.dtype)
     s_max, t_max, s_top, t_top = zero - maths.INF, zero - maths.INF, zero, zero
     s_sum, t_sum, plain_sum, drift = zero, zero, zero, zero
-    student = tl.zeros((plan.ROWS, plan.COLS), inv_temperature.dtype)
-    teacher = student
-    for block in tl.range(
-        1 if plan.FITS else tl.cdiv(plan.size[1], plan.COLS), num_stages=plan.STAGES
-    ):
-        cols = tiles.span(block, plan.COLS, plan.INDEX)
-        student, teacher = _logits(rows, cols, live, plan, tensors, inv_temperature.dtype)
+    student = tl.zeros((plan.ROWS, plan.COLS), weight.dtype)
+    teacher, blocks = student, 1 if plan.FITS else tl.cdiv(plan.size[1], plan.COLS)
+    for block in tl.range(blocks, num_stages=plan.STAGES):
+        window = rows, tiles.span(block, plan.COLS, plan.INDEX), plan.size
+        student, teacher = _logits(window, weight, plan, inputs)
         s_old, t_old, old_lead = s_max, t_max, s_top - t_top
         s_max, s_top = _raise_max(s_max, student)
         t_max, t_top = _raise_max(t_max, teacher)
-        s_rescale, t_rescale = (
-            maths.exp(s_old - s_top, inv_temperature),
-            maths.exp(t_old - t_top, inv_temperature),
-        )
+        s_rescale = maths.exp(s_old - s_top, inv_temperature)
+        t_rescale = maths.exp(t_old - t_top, inv_temperature)
         q = maths.exp(teacher - t_top, inv_temperature)
         if plan.REFINE:
             # The same value as s_sum - t_sum, which keeps its digits while it is small.
@@ -151,17 +137,12 @@ def _first_pass(
         refined = maths.log1p(drift / t_sum)
         agree = (tl.abs(log_ratio) < 0.25) & (tl.abs(refined - log_ratio) < 2e-6)
         log_ratio = tl.where(agree, refined, log_ratio)
-    return (
-        Softmaxes(s_top, t_top, s_sum, t_sum, plain_sum, log_ratio, inv_temperature),
-        student,
-        teacher,
-    )
+    norms = Softmaxes(s_top, t_top, s_sum, t_sum, plain_sum, log_ratio, inv_temperature)
+    return norms, student, teacher
 
 
 @triton.jit
-def _compare(
-    student: tl.tensor, teacher: tl.tensor, norms: Softmaxes
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _compare(student: tl.tensor, teacher: tl.tensor, norms: Softmaxes) -> tl.tuple:
     """Return each class's share of the divergence, r - q, q and q u."""
     r = maths.exp(student - norms.student_max, norms.inv_temperature) * (1 / norms.student_sum)
     q = maths.exp(teacher - norms.teacher_max, norms.inv_temperature) * (1 / norms.teacher_sum)
@@ -188,55 +169,55 @@ def _rows(
 ) -> tl.tensor:
     """Write the rows' gradients and return their weighted losses."""
     DTYPE: tl.constexpr = upstream.dtype
+    column = rows, rows, plan.size
     temperature = _number(tensors.inputs.temperature, tensors.temperature, DTYPE)
     temperature = tl.where(temperature > 0, temperature, maths.NAN)
     weight = (rows < plan.size[0])[:, None].to(DTYPE)
     if plan.weight is not None:
-        weight = tiles.load(tensors.inputs.weight, plan.weight, rows, rows, plan.size).to(DTYPE)
-    live = weight != 0
+        weight = tiles.load(tensors.inputs.weight, plan.weight, column).to(DTYPE)
     soft = weight * temperature * _number(tensors.inputs.kd_weight, tensors.kd_weight, DTYPE)
     soft *= one_pass.mean_scale(plan.scale, tensors.total_weight)
     if plan.labels is not None:
-        label = tiles.load(tensors.inputs.labels, plan.labels, rows, rows, plan.size).to(tl.int64)
-        labelled = live & (label != plan.ignore_index)
+        label = tiles.load(tensors.inputs.labels, plan.labels, column).to(tl.int64)
+        labelled = (weight != 0) & (label != plan.ignore_index)
         hard = weight * _number(tensors.inputs.ce_weight, tensors.ce_weight, DTYPE)
         hard *= one_pass.mean_scale(tl.full((), 1, DTYPE), tensors.labelled_weight)
         hard = tl.where((label >= 0) & (label < plan.size[1]), hard, maths.NAN)
 
-    norms, student, teacher = _first_pass(rows, live, 1 / temperature, plan, tensors)
+    norms, student, teacher = _first_pass(rows, weight, 1 / temperature, plan, tensors.inputs)
     blocks = 1 if plan.FITS else tl.cdiv(plan.size[1], plan.COLS)
     divergence, picked = tl.zeros((plan.ROWS, 1), DTYPE), tl.zeros((plan.ROWS, 1), DTYPE)
     for block in tl.range(blocks, num_stages=plan.STAGES):
         # Backwards, since the end of the row is the most likely to be in the cache still.
-        cols = tiles.span(blocks - 1 - block, plan.COLS, plan.INDEX)
+        window = rows, tiles.span(blocks - 1 - block, plan.COLS, plan.INDEX), plan.size
         if not plan.FITS:
-            student, teacher = _logits(rows, cols, live, plan, tensors, DTYPE)
+            student, teacher = _logits(window, weight, plan, tensors.inputs)
         share, prob_diff, _, _ = _compare(student, teacher, norms)
         divergence += _row_sum(share)
         grad = prob_diff * (soft * upstream)
         if plan.labels is not None:
-            chosen = cols[None, :] == label.to(plan.INDEX)
+            chosen = window[1][None, :] == label.to(plan.INDEX)
             picked += _row_sum(tl.where(chosen, student, 0.0))
             plain = maths.exp(student - norms.student_max) * (1 / norms.plain_sum)
             grad += tl.where(labelled, tl.where(chosen, plain - 1, plain) * (hard * upstream), 0.0)
         if plan.student_grad is not None:
-            tiles.store(tensors.student_grad, plan.student_grad, rows, cols, plan.size, grad, write)
+            tiles.store(tensors.student_grad, plan.student_grad, window, grad, write)
 
     if plan.teacher_grad is not None:
         for block in range(blocks):
-            cols = tiles.span(block, plan.COLS, plan.INDEX)
+            window = rows, tiles.span(block, plan.COLS, plan.INDEX), plan.size
             if not plan.FITS:
-                student, teacher = _logits(rows, cols, live, plan, tensors, DTYPE)
+                student, teacher = _logits(window, weight, plan, tensors.inputs)
             _, _, q, linear = _compare(student, teacher, norms)
             grad = tl.fma(q, divergence, linear) * (soft * -upstream)
-            tiles.store(tensors.teacher_grad, plan.teacher_grad, rows, cols, plan.size, grad, write)
+            tiles.store(tensors.teacher_grad, plan.teacher_grad, window, grad, write)
 
     loss = divergence * soft * temperature
     if plan.labels is not None:
         entropy = (norms.student_max - picked) + tl.log(norms.plain_sum)
         loss += tl.where(labelled, entropy * hard, 0.0)
     if plan.unreduced is not None:
-        tiles.store(tensors.unreduced, plan.unreduced, rows, rows, plan.size, loss)
+        tiles.store(tensors.unreduced, plan.unreduced, column, loss)
     return loss
 
 

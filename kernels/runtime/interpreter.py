@@ -15,7 +15,7 @@ import torch
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import TensorHandle
 
 Original = Callable[..., Any]
 _patched_modules: set[str] = set()
@@ -25,13 +25,11 @@ _patched_modules: set[str] = set()
 def faithful() -> Iterator[None]:
     builder = interpreter.interpreter_builder
     wrappers: list[tuple[object, str, Original]] = [
-        (InterpreterBuilder, "binary_op", _arithmetic),
-        (InterpreterBuilder, "unary_op", _arithmetic),
-        (InterpreterBuilder, "create_fma", _arithmetic),
-        (InterpreterBuilder, "cast_impl", _cast),
-        (InterpreterBuilder, "create_dot", _dot),
-        (InterpreterBuilder, "create_maxnumf", lambda _, own, a, b: own.binary_op(a, b, np.fmax)),
-        (InterpreterBuilder, "create_minnumf", lambda _, own, a, b: own.binary_op(a, b, np.fmin)),
+        *[(builder, name, _arithmetic) for name in ("binary_op", "unary_op", "create_fma")],
+        (builder, "cast_impl", _cast),
+        (builder, "create_dot", _dot),
+        (builder, "create_maxnumf", lambda _, a, b: builder.binary_op(a, b, np.fmax)),
+        (builder, "create_minnumf", lambda _, a, b: builder.binary_op(a, b, np.fmin)),
         (interpreter, "_implicit_cvt", _float32_argument),
         (interpreter, "_patch_lang_tensor", _allow_run_time_range),
         (interpreter.GridExecutor, "__call__", _launch),
@@ -76,9 +74,9 @@ def _to_tf32(value: TensorHandle) -> TensorHandle:
     return TensorHandle(bits.view(np.float32), tl.float32)
 
 
-def _arithmetic(original: Original, builder: Any, *args: Any) -> Any:
+def _arithmetic(original: Original, *args: Any) -> Any:
     narrow = _is_bfloat16(args[0])
-    result = original(builder, *(map(_widen, args) if narrow else args))
+    result = original(*(map(_widen, args) if narrow else args))
     if result.data.dtype == bool:
         result.dtype = tl.int1  # a comparison keeps its operands' type, which 3.9's masks refuse
     elif narrow:
@@ -86,16 +84,16 @@ def _arithmetic(original: Original, builder: Any, *args: Any) -> Any:
     return result
 
 
-def _cast(original: Original, builder: Any, value: TensorHandle, to: Any) -> Any:
+def _cast(original: Original, value: TensorHandle, to: Any) -> Any:
     if to.scalar == tl.bfloat16:
         return _to_bfloat16(_widen(value).data)
-    return original(builder, _widen(value), to)
+    return original(_widen(value), to)
 
 
-def _dot(original: Original, builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+def _dot(original: Original, a: Any, b: Any, *rest: Any) -> Any:
     if a.dtype.scalar == tl.float32 and rest[1] == ir.INPUT_PRECISION.TF32:
         a, b = _to_tf32(a), _to_tf32(b)
-    return original(builder, _widen(a), _widen(b), *rest)
+    return original(_widen(a), _widen(b), *rest)
 
 
 def _float32_argument(original: Original, argument: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The two kernels that are ever launched: one runs a loss's body, and one adds up its sums.
+"""Runs a schedule, through the one kernel that is ever launched.
 
 A launch has a slot for each layer. A program finds its slot, takes that layer's plan and tensors,
 and runs the one compiled copy of the body.
@@ -7,134 +7,91 @@ and runs the one compiled copy of the body.
 import contextlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from . import interpreter, tiles
-from .packing import Aligned, Form, Numbers, choose, pack, unpack
+from kdkernels.core.job import Options, Setup
 
+from . import interpreter, tuning
+from .packing import Work, choose, pack, unpack
+from .planning import Launch, Outputs, PlanLayer, Schedule, Slot, schedule_for
 
-class Slot(NamedTuple):
-    first_program: int
-    layer: int
-    scratch: Aligned
-    parts: Aligned
-
-
-class Launch(NamedTuple):
-    form: Form
-    plans: tuple[Numbers, ...]  # only one if all the layers are alike
-    compiled: list[Any]  # the kernel, once it has run
-    body: triton.JITFunction = None
-    programs: int = 1
-    layers: tuple[int, ...] = ()
-    slots: tuple[Numbers, ...] = ()
-    warps: int = 4
-    stages: int = 1
-    phase: int = 0
+Tensors = Sequence[tuple[object, ...]]  # for each layer
+_SLOT = tl.constexpr(pack(Slot())[0])
+_interpreting = interpreter.faithful if tuning.INTERPRETED else contextlib.nullcontext
 
 
-class Work(NamedTuple):
-    """What a body is given beside its plan and tensors. The pointers are to its layer's share."""
+class Launcher(Generic[Outputs]):
+    """One call of a loss's kernels: its schedule and its scratch."""
 
-    scratch: tl.tensor
-    parts: tl.tensor
-    upstream: tl.tensor
-    guesses: tl.tensor
-    layer: tl.tensor
-    phase: tl.tensor  # lets one compiled body serve several passes
+    def __init__(
+        self, plan: PlanLayer[Any, Options, Outputs], layers: Sequence[Any], setup: Setup[Options]
+    ) -> None:
+        # The alignment is in the key so that the launches can keep their compiled kernels.
+        xs = [x for layer in layers for x in layer]
+        seen = [x if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in xs]
+        like, tf32 = layers[0][0], torch.backends.cuda.matmul.fp32_precision == "tf32"
+        key = layers[0].__class__, tuple(seen), setup, (like.device, tf32, tuning.forced)
+        self.schedule: Schedule[Outputs] = schedule_for(plan, *key)
+        self.setup: Setup[Any] = setup
+        self.scratch = like.new_empty(self.schedule.scratch.size, dtype=self.schedule.scratch.dtype)
 
+    def total(self) -> Tensor:
+        shape = (len(self.schedule.outputs),) if self.setup.per_layer else ()
+        loss = self.scratch.new_empty(shape, dtype=self.setup.dtype)
+        self.run(self.schedule.add_up, [(loss,)], Work(self.scratch))
+        return loss
 
-class Total(NamedTuple):
-    """A layer's loss, from a matrix of partial sums in the scratch."""
-
-    start: int
-    rows: int
-    width: int
-    ROOTS: bool = False  # the mean over rows of the root of each row's sum, and not the plain sum
-
-
-_SLOT = tl.constexpr(pack(Slot(0, 0, Aligned(0), Aligned(0)))[0])
-_interpreting = interpreter.faithful if triton.knobs.runtime.interpret else contextlib.nullcontext
-
-
-def run(
-    launches: Sequence[Launch],
-    tensors: Sequence[tuple[object, ...]],
-    scratch: torch.Tensor,
-    *,
-    parts: torch.Tensor | None = None,
-    upstream: torch.Tensor | None = None,
-    guesses: torch.Tensor | None = None,
-    per_layer: bool = False,
-    phase: int = 0,
-) -> None:
-    """Launch on the scratch's device, with `tensors[k]` for layer k."""
-    shared = scratch, parts, upstream, guesses, int(per_layer)
-    calls = [
-        (
-            each.slots,
-            each.plans,
-            tuple([tensors[layer] for layer in each.layers]),
-            *shared,
-            phase or each.phase,
-            each.body,
-            each.form,
-        )
-        for each in launches
-    ]
-    with torch.cuda.device_of(scratch), _interpreting():
-        if len(launches) > 1 and any([each.form.is_new for each in launches]):
-            # Compile them side by side, where launching would compile one after another.
-            with ThreadPoolExecutor(len(launches)) as pool, triton.AsyncCompileMode(pool):
-                for each, arguments in zip(launches, calls, strict=True):
-                    _launch(_run_body, each, arguments, warmup=True)
-                    each.form.is_new = False
-        for each, arguments in zip(launches, calls, strict=True):
-            _launch(_run_body, each, arguments)
+    def run(self, launches: list[Launch], tensors: Tensors, work: Work) -> None:
+        with torch.cuda.device_of(self.scratch), _interpreting():
+            if len(launches) > 1 and any([each.form.is_new for each in launches]):
+                # Compile them side by side, where launching would compile one after another.
+                with ThreadPoolExecutor(len(launches)) as pool, triton.AsyncCompileMode(pool):
+                    for each in launches:
+                        _launch(each, tensors, work, warmup=True)
+                        each.form.is_new = False
+            for each in launches:
+                _launch(each, tensors, work)
 
 
-def _launch(
-    entry: triton.JITFunction, launch: Launch, arguments: tuple[object, ...], warmup: bool = False
-) -> None:
-    grid = launch.programs, 1, 1
+def _launch(launch: Launch, tensors: Tensors, work: Work, warmup: bool = False) -> None:
+    task, own = launch.task, tuple([tensors[layer] for layer in launch.layers])
+    buffers, grid = (work.scratch, work.parts, work.guesses), (task.programs, 1, 1)
+    varying = work.upstream, work.phase or task.phase
+    arguments = launch.slots, launch.plans, own, buffers, *varying, task.body, launch.form
     # Triton's search for the compiled kernel takes several times as long as the launch.
     if launch.compiled and not warmup:
         launch.compiled[0][grid](*arguments)
         return
     # Contracting a * s - b * t would keep equal inputs from cancelling exactly.
-    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": False}
-    kernel = entry.run(*arguments, grid=grid, warmup=warmup, **options)
+    options = {"num_warps": task.warps, "num_stages": task.stages, "enable_fp_fusion": False}
+    kernel = _run_body.run(*arguments, grid=grid, warmup=warmup, **options)
     if kernel is not None and not warmup:
         launch.compiled.append(kernel)
 
 
-def _profiler_name(specialisation: Any) -> str:
+def _name(specialisation: Any) -> str:
+    """What a profiler shows, such as kdkernels_gram_thin_multiply."""
     body = specialisation.constants["BODY"]
     return f"{body.__module__}.{body.__name__}".replace(".kernels.", "_").replace(".", "_")
 
 
-@triton.jit(
-    repr=_profiler_name,
-    do_not_specialize=["per_layer", "phase"],
-    do_not_specialize_on_alignment=["upstream"],
-)
+@triton.jit(repr=_name, do_not_specialize=["phase"], do_not_specialize_on_alignment=["upstream"])
 def _run_body(
     slots: tl.tuple,
     plans: tl.tuple,
     tensors: tl.tuple,
-    scratch: tl.tensor,
-    parts: tl.tensor,
+    buffers: tl.tuple,
     upstream: tl.tensor,
-    guesses: tl.tensor,
-    per_layer: tl.tensor,
     phase: tl.tensor,
     BODY: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
+    scratch, parts, guesses = buffers
     program, index = tl.program_id(0), 0
     for k in tl.static_range(1, len(slots)):
         index += (program >= unpack(_SLOT, slots[k], scratch).first_program).to(tl.int32)
@@ -142,53 +99,11 @@ def _run_body(
     if parts is not None:
         parts += slot.parts
     if upstream is not None:
-        upstream += slot.layer * per_layer
+        upstream += slot.upstream
     # Assigning the plan to a name would turn its constants into run-time values.
     BODY(
         (program - slot.first_program).to(tl.int32),
         unpack(FORM, choose(index, plans), scratch),
         choose(index, tensors),
-        Work(scratch + slot.scratch, parts, upstream, guesses, slot.layer, phase),
+        Work(scratch + slot.scratch, parts, upstream, guesses, phase, slot.layer),
     )
-
-
-def add_up(
-    totals: Launch, scratch: torch.Tensor, per_layer: bool, dtype: torch.dtype
-) -> torch.Tensor:
-    """Add the programs' partial sums in a fixed order, so that every run agrees."""
-    loss = scratch.new_empty((len(totals.plans),) if per_layer else (), dtype=dtype)
-    with torch.cuda.device_of(scratch), _interpreting():
-        _launch(
-            kdkernels_add_up, totals, (totals.plans, scratch, loss, int(per_layer), totals.form)
-        )
-    return loss
-
-
-@triton.jit(do_not_specialize=["per_layer"])
-def kdkernels_add_up(
-    layers: tl.tuple, scratch: tl.tensor, loss: tl.tensor, per_layer: tl.tensor, FORM: tl.constexpr
-) -> None:
-    result = tl.zeros((), scratch.dtype.element_ty)
-    for layer in range(len(layers)):
-        numbers = choose(tl.cast(layer, tl.int32), layers)
-        value = _layer_loss(unpack(FORM, numbers, scratch), scratch)
-        result += value
-        tl.store(loss + layer, value, mask=per_layer != 0)
-    tl.store(loss, result, mask=per_layer == 0)
-
-
-@triton.jit
-def _layer_loss(total: Total, scratch: tl.tensor) -> tl.tensor:
-    if total.ROOTS:
-        roots = tl.zeros((128,), scratch.dtype.element_ty)
-        for top in range(0, total.rows, 128):
-            row = (top + tl.arange(0, 128))[:, None].to(tl.int64)
-            squares = tl.zeros((128, 8), roots.dtype)
-            for left in range(0, total.width, 8):
-                col = left + tl.arange(0, 8)[None, :]
-                inside = (row < total.rows) & (col < total.width)
-                squares += tl.load(scratch + total.start + row * total.width + col, inside, 0.0)
-            roots += tl.sqrt(tl.sum(squares, 1))
-        return tl.sum(roots) / total.rows
-    else:
-        return tiles.total(scratch + total.start, total.rows * total.width, 1024)

@@ -14,8 +14,8 @@ Dims = Sequence[int]  # tensor axes, outermost first
 # (stride, size, stride, ..., stride), innermost first. The outermost needs no size.
 Axis = tuple[int, ...]
 
-# Each width compiles anew, so there are few. Rows of 14 x 14 positions allow 4.
-VECTOR_WIDTHS = (8, 4, 1)
+# Each vector width compiles anew, so there are few. Rows of 14 x 14 positions allow 4.
+WIDTHS = (8, 4, 1)
 _LARGEST_BATCH = 2**16  # a longer first axis is a flattened tensor's
 
 
@@ -58,11 +58,8 @@ class Layout(NamedTuple):
         strides = [stride if size == wanted else 0 for size, stride, wanted in own]
         return Layout(shape, (0,) * missing + tuple(strides), self.dtype)
 
-
-def allocate(layout: Layout | None, like: torch.Tensor) -> torch.Tensor | None:
-    if layout is None:
-        return None
-    return like.new_empty_strided(layout.shape, layout.strides, dtype=layout.dtype)
+    def allocate(self, like: torch.Tensor) -> torch.Tensor:
+        return like.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
 
 
 class View(NamedTuple):
@@ -86,11 +83,7 @@ class View(NamedTuple):
 
 
 def view(
-    layout: Layout,
-    rows: Dims,
-    cols: Dims,
-    sample_stride: int = 0,
-    widths: Sequence[int] = VECTOR_WIDTHS,
+    layout: Layout, rows: Dims, cols: Dims, sample_stride: int = 0, widths: Sequence[int] = WIDTHS
 ) -> View:
     """Address `layout` with the axes `rows` as one index and `cols` as the other."""
     down, across = _merge(layout, rows), _merge(layout, cols)
@@ -104,12 +97,8 @@ def view(
         aligned = math.gcd(widths[0], length, *own[2::2], *other[::2], sample_stride)
         return min(next(each for each in widths if each <= aligned), 16 // layout.dtype.itemsize)
 
-    row_vector, col_vector = width(rows, down, across), width(cols, across, down)
-    return View(tuple(down[:-1]), tuple(across[:-1]), row_vector, col_vector, _has_batch(rows))
-
-
-def _has_batch(rows: Dims) -> bool:
-    return not rows or rows[0] == 0
+    vectors = width(rows, down, across), width(cols, across, down)
+    return View(tuple(down[:-1]), tuple(across[:-1]), *vectors, not rows or rows[0] == 0)
 
 
 def _merge(layout: Layout, dims: Dims) -> list[int]:
@@ -130,7 +119,7 @@ def index_type(rows: Dims, *layouts: Layout | None) -> tl.dtype:
     """32-bit indices are cheaper, and are used where they are far from wrapping."""
     reach = 0
     for each in filter(None, layouts):
-        inner = range(bool(rows) and _has_batch(rows), len(each.shape))
+        inner = range(0 in rows[:1], len(each.shape))
         last = sum([(each.shape[dim] - 1) * each.strides[dim] for dim in inner])
         reach = max(reach, last, each.size(inner), each.size(rows))
     return tl.int32 if reach < 2**30 else tl.int64

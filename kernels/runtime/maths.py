@@ -5,7 +5,9 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.language.target_info import is_cuda
 
-COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+from .tuning import INTERPRETED
+
+COMPILED = tl.constexpr(not INTERPRETED)
 NAN = tl.constexpr(float("nan"))
 INF = tl.constexpr(float("inf"))
 
@@ -13,10 +15,7 @@ INF = tl.constexpr(float("inf"))
 @triton.jit
 def exp(x: tl.tensor, rate: tl.tensor = 1.0) -> tl.tensor:
     """exp(x * rate)."""
-    if x.dtype == tl.float64:
-        return tl.exp(x * rate)
-    else:
-        return tl.exp2(x * (rate * 1.4426950408889634))
+    return tl.exp(x * rate) if x.dtype == tl.float64 else tl.exp2(x * (rate * 1.4426950408889634))
 
 
 @triton.jit

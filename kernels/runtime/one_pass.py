@@ -7,17 +7,18 @@ is right returns at once, and any other recomputes. A guess changes time, never 
 
 import functools
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from kdkernels.core.job import Setup
-
-from . import launch, maths
+from . import maths
+from .launch import Launcher, Tensors
 from .layout import cdiv
-from .planning import Schedule
+from .packing import Work
+from .planning import Outputs
 
 ENTRIES = tl.constexpr(1024)
 GUESSING, UPSTREAM_KNOWN, BACKWARD = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -29,7 +30,7 @@ class Guess(NamedTuple):
 
 
 @functools.cache
-def guess_table(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def guess_table(device: torch.device, dtype: torch.dtype) -> Tensor:
     """Each entry's guess and last upstream gradient. Never freed: CUDA graphs hold it."""
     return torch.ones(ENTRIES.value, 2, device=device, dtype=dtype)
 
@@ -44,49 +45,34 @@ def share_out(items: int, programs: int) -> int:
     return cdiv(items, cdiv(items, max(programs, 1)))
 
 
-class OnePass:
-    """One call of a loss. A subclass fills `tensors`, and hands over the gradients."""
+class OnePass(Launcher[Outputs]):
+    """A subclass sets `tensors` and `unreduced`, and hands over the gradients after `correct`."""
 
-    def __init__(self, schedule: Schedule[Any, Any], like: torch.Tensor, setup: Setup[Any]) -> None:
-        self.schedule, self.setup = schedule, setup
-        self.scratch = like.new_empty(schedule.scratch.size, dtype=setup.dtype)
-        self.guesses: torch.Tensor | None = None
-        self.unreduced: torch.Tensor | None = None
-        self.tensors: list[tuple[object, ...]] = []
+    tensors: Tensors
+    unreduced: Tensor | None
+    guesses: Tensor | None = None
 
-    def loss(self) -> torch.Tensor:
+    def loss(self) -> Tensor:
         if any(self.setup.needs):
             self.guesses = guess_table(self.scratch.device, self.setup.dtype)
-        self._launch(GUESSING.value, self.scratch)  # any pointer of the upstream's type
-        if self.unreduced is not None:
-            return self.unreduced
-        setup = self.setup
-        return launch.add_up(self.schedule.totals, self.scratch, setup.per_layer, setup.dtype)
+        self._pass(GUESSING.value, self.scratch)  # any pointer of the upstream's type
+        return self.total() if self.unreduced is None else self.unreduced
 
-    def prepare(self, upstream: torch.Tensor) -> None:
+    def prepare(self, upstream: Tensor) -> None:
         # torch.compile comes this way, and its CUDA graphs let no allocation outlive the call.
         self.guesses = self.scratch.new_empty((ENTRIES.value, 2))
-        self._launch(UPSTREAM_KNOWN.value, upstream)
+        self._pass(UPSTREAM_KNOWN.value, upstream)
 
-    def correct(self, upstream: torch.Tensor) -> None:
-        self._launch(BACKWARD.value, upstream)
+    def correct(self, upstream: Tensor) -> None:
+        self._pass(BACKWARD.value, upstream)
 
-    def _launch(self, phase: int, upstream: torch.Tensor) -> None:
-        launch.run(
-            self.schedule.forward,
-            self.tensors,
-            self.scratch,
-            upstream=upstream,
-            guesses=self.guesses,
-            per_layer=self.setup.per_layer,
-            phase=phase,
-        )
+    def _pass(self, phase: int, upstream: Tensor) -> None:
+        work = Work(self.scratch, None, upstream, self.guesses, phase)
+        self.run(self.schedule.forward, self.tensors, work)
 
 
 @triton.jit
-def begin(
-    program: tl.tensor, guess: Guess | None, work: launch.Work
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def begin(program: tl.tensor, guess: Guess | None, work: Work) -> tl.tuple:
     """Return the upstream gradient, whether to compute, and whether to write gradients."""
     upstream = tl.zeros((), work.scratch.dtype.element_ty)
     compute, write = tl.full((), 1, tl.int1), tl.full((), 1, tl.int1)

@@ -10,12 +10,24 @@ Triton specialises each integer in a tuple on being 1 or a multiple of 16, so th
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
+from .tuning import INTERPRETED
+
 Numbers = tuple[int | float, ...]
+
+
+class Work(NamedTuple):
+    """What a body is given beside its plan and tensors. It sees its layer's share of each."""
+
+    scratch: tl.tensor
+    parts: tl.tensor = None
+    upstream: tl.tensor = None
+    guesses: tl.tensor = None
+    phase: tl.tensor = 0  # lets one compiled body serve several passes
+    layer: tl.tensor = 0
 
 
 class Aligned(int):
@@ -80,12 +92,12 @@ def _template(plan: tuple[Any, ...], numbers: list[int | float]) -> tuple[object
 
 def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Python that runs while a kernel compiles. A jit function could not return constants."""
-    return function if triton.knobs.runtime.interpret else tl.core.builtin(function)
+    return function if INTERPRETED else tl.core.builtin(function)
 
 
 def _rebuilt(like: Any, values: list[Any]) -> Any:
     """A tuple of `values` with the field names of `like`."""
-    if triton.knobs.runtime.interpret:
+    if INTERPRETED:
         return tuple.__new__(type(like), values)
     names = like.type.fields if isinstance(like, tl.tuple) else None
     if hasattr(type(like), "_fields"):
@@ -126,6 +138,6 @@ def unpack(form: Any, numbers: Sequence[Any], scratch: tl.tensor, _semantic: obj
             return high.__add__(low, _semantic=_semantic)
         if isinstance(kind, tuple):
             return _rebuilt(kind, [leaf(each) for each in kind])
-        return kind if kind is None and triton.knobs.runtime.interpret else tl.constexpr(kind)
+        return None if kind is None and INTERPRETED else tl.constexpr(kind)
 
     return leaf(getattr(form, "value", form).template)

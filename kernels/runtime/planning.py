@@ -13,27 +13,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 import triton
 
-from kdkernels.core.job import Options, Setup, by_layer
+from kdkernels.core.job import Layer, Options, Setup, by_layer
 
 from . import tuning
-from .launch import Launch, Slot, Total
 from .layout import Layout
 from .packing import Aligned, Form, Numbers, pack
+from .totals import Total, Totals, add_up
 
 MOST_SLOTS = 12  # keeps a launch's arguments near 4 KiB
-
-Layer = TypeVar("Layer")  # a loss's named inputs, each a `Layout`
 Outputs = TypeVar("Outputs")
-
-
-class Request(NamedTuple, Generic[Layer, Options]):
-    """All that a plan depends on."""
-
-    layers: tuple[Layer, ...]
-    options: Options
-    dtype: torch.dtype  # of the loss
-    tf32: bool  # torch allows it for float32 products
-    settings: tuning.Settings
 
 
 class Arena:
@@ -46,12 +34,22 @@ class Arena:
         start, self.size = self.size, Aligned.at_least(self.size + length)
         return start
 
+    def hold(self, other: "Arena") -> Aligned:
+        self.dtype = max(self.dtype, other.dtype, key=lambda each: each.itemsize)
+        return self.take(other.size)
 
-class Buffers(NamedTuple):
-    """A layer's working memory. Its plan may widen either dtype."""
 
-    scratch: Arena  # lives until backward
-    parts: Arena  # is freed after forward
+class Request(NamedTuple, Generic[Layer, Options]):
+    """All that a layer's plan depends on. A layer is the loss's named inputs, as layouts."""
+
+    layer: Layer
+    layers: Sequence[Layer]  # of the whole call
+    options: Options
+    dtype: torch.dtype  # of the loss
+    tf32: bool  # torch allows it for float32 products
+    settings: tuning.Settings
+    scratch: Arena  # lives until backward. The plan may widen its dtype
+    parts: Arena  # likewise, but is freed after forward
 
 
 class Task(NamedTuple):
@@ -72,97 +70,81 @@ class LayerPlan(NamedTuple, Generic[Outputs]):
     backward: Sequence[Task | None] = ()
 
 
-class Schedule(NamedTuple, Generic[Layer, Outputs]):
-    layers: Sequence[Layer]
+class Slot(NamedTuple):
+    """A layer's place in a launch, and in the call's buffers."""
+
+    first_program: int = 0
+    layer: int = 0
+    upstream: int = 0
+    scratch: Aligned = Aligned(0)
+    parts: Aligned = Aligned(0)
+
+
+class Launch(NamedTuple):
+    task: Task  # with the programs of all the layers
+    form: Form
+    plans: tuple[Numbers, ...]  # only one if all the layers are alike
+    slots: tuple[Numbers, ...]
+    layers: tuple[int, ...]
+    compiled: list[triton.compiler.CompiledKernel]  # once it has run
+
+
+class Schedule(NamedTuple, Generic[Outputs]):
     forward: list[Launch]
     backward: list[Launch]
-    totals: Launch
-    outputs: list[Outputs]
+    add_up: list[Launch]
+    outputs: Sequence[Outputs]
     scratch: Arena
     parts: Arena
 
 
-PlanLayer = Callable[[Layer, Request[Layer, Options], Buffers], LayerPlan[Outputs]]
-
-
-def schedule(
-    plan_layer: PlanLayer[Layer, Options, Outputs],
-    layers: Sequence[tuple[torch.Tensor | None, ...]],
-    options: Options,
-    setup: Setup[Any],
-) -> Schedule[Layer, Outputs]:
-    """The launches of a call. `options` are those that its plan depends on."""
-    # The alignment is in the key so that the launches can keep their compiled kernels.
-    layouts = [
-        None if x is None else (x.shape, x.stride(), x.dtype, x.data_ptr() % 16)
-        for layer in layers
-        for x in layer
-    ]
-    first: Any = layers[0]
-    tensors = first.__class__, tuple(layouts), setup.needs, first[0].device
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return schedule_for(plan_layer, *tensors, options, setup.dtype, tf32, tuning.forced)
+PlanLayer = Callable[[Request[Layer, Options]], LayerPlan[Outputs]]
 
 
 @functools.lru_cache(maxsize=256)
 def schedule_for(
-    plan_layer: PlanLayer[Any, Any, Any],
-    inputs: Any,
+    plan_layer: PlanLayer[Layer, Options, Outputs],
+    inputs: type[Layer],
     layouts: tuple[Any, ...],
-    needs: tuple[bool, ...],
-    device: torch.device,
-    options: tuple[object, ...],
-    dtype: torch.dtype,
-    tf32: bool,
-    forced: tuning.Settings | None,
-) -> Schedule[Any, Any]:
-    described = [
-        each and Layout(tuple(each[0]), each[1], each[2], needed)
-        for each, needed in zip(layouts, needs, strict=True)
+    setup: Setup[Options],
+    machine: tuple[torch.device, bool, tuning.Settings | None],
+) -> Schedule[Outputs]:
+    """`layouts` has a tensor's shape, strides and dtype, or None, for each of `setup.needs`."""
+    (device, tf32, forced), dtype = machine, setup.dtype
+    both = zip(layouts, setup.needs, strict=True)
+    layers = by_layer(inputs, [x and Layout(tuple(x[0]), x[1], x[2], need) for x, need in both])
+    shared = layers, setup.options, dtype, tf32, forced or tuning.settings_for(device)
+    requests = {each: Request(each, *shared, Arena(dtype), Arena(dtype)) for each in set(layers)}
+    planned = {layer: plan_layer(request) for layer, request in requests.items()}
+    scratch, parts, plans = Arena(dtype), Arena(dtype), [planned[each] for each in layers]
+    slots = [
+        Slot(0, k, k * bool(setup.per_layer), scratch.hold(own.scratch), parts.hold(own.parts))
+        for k, own in enumerate(map(requests.__getitem__, layers))
     ]
-    layers = by_layer(inputs, described)
-    request = Request(tuple(layers), options, dtype, tf32, forced or tuning.settings_for(device))
-    scratch, parts = Arena(dtype), Arena(dtype)
-    planned, slots = {}, []
-    for index, layer in enumerate(layers):
-        if layer not in planned:
-            buffers = Buffers(Arena(dtype), Arena(dtype))
-            planned[layer] = plan_layer(layer, request, buffers), buffers
-        own = planned[layer][1]
-        slots.append(Slot(0, index, scratch.take(own.scratch.size), parts.take(own.parts.size)))
-        for whole, part in zip((scratch, parts), own, strict=True):
-            whole.dtype = max(whole.dtype, part.dtype, key=lambda each: each.itemsize)
-    plans = [planned[layer][0] for layer in layers]
     totals = [
-        pack(plan.total._replace(start=Aligned(slot.scratch + plan.total.start)))
+        plan.total._replace(start=Aligned(slot.scratch + plan.total.start))
         for plan, slot in zip(plans, slots, strict=True)
     ]
-    return Schedule(
-        layers,
-        _launches([plan.forward for plan in plans], layers, slots),
-        _launches([plan.backward for plan in plans], layers, slots),
-        Launch(totals[0][0], tuple(numbers for _, numbers in totals), compiled=[]),
-        [plan.outputs for plan in plans],
-        scratch,
-        parts,
-    )
+    last = [Task(add_up, 1, Totals(tuple(totals), int(setup.per_layer)))]
+    forward, _, outputs, backward = zip(*plans, strict=True)
+    passes = _launches(forward, layers, slots), _launches(backward, layers, slots)
+    return Schedule(*passes, _launches([last], [()], [Slot()]), outputs, scratch, parts)
 
 
 def _launches(
-    tasks: Sequence[Sequence[Task | None]], layers: Sequence[Any], slots: Sequence[Slot]
+    tasks: Sequence[Sequence[Task | None]], layers: Sequence[tuple[Any, ...]], slots: list[Slot]
 ) -> list[Launch]:
     """Merge the layers' tasks, keeping each layer's in order."""
-    groups, packed = defaultdict(list), {}
+    groups = defaultdict(list)
+    plans = {id(task.plan): task.plan for own in tasks for task in own if task}
+    packed = {key: pack(plan) for key, plan in plans.items()}
     for own, layer, slot in zip(tasks, layers, slots, strict=True):
         pointers = tuple([each and (each.dtype, each.needs_grad) for each in layer])
         for place, task in enumerate(own):
             if task is not None:
-                if id(task.plan) not in packed:
-                    packed[id(task.plan)] = pack(task.plan)
                 form, numbers = packed[id(task.plan)]
                 key = place, id(task.body), form, pointers, task.warps, task.stages, task.phase
                 groups[key].append((task, form, numbers, slot))
-    # Spare slots are filled, so that how many layers share a launch compiles nothing anew.
     size, alike = min(len(layers), MOST_SLOTS), len(set(layers)) == 1
     return [
         _merge(group[start : start + size], size, alike)
@@ -172,23 +154,11 @@ def _launches(
 
 
 def _merge(group: list[tuple[Task, Form, Numbers, Slot]], size: int, alike: bool) -> Launch:
-    programs, slots = 0, []
-    for task, _, _, slot in group:
-        slots.append(pack(Slot(programs, *slot[1:]))[1])
-        programs += task.programs
-    task, form, _, slot = group[-1]
-    spare = size - len(group)
-    slots += [pack(Slot(programs, *slot[1:]))[1]] * spare
-    _, _, plans, filled = zip(*group, *[group[-1]] * spare, strict=True)
-    return Launch(
-        form,
-        plans[:1] if alike else plans,
-        compiled=[],
-        body=task.body,
-        programs=programs,
-        layers=tuple([each.layer for each in filled]),
-        slots=tuple(slots),
-        warps=task.warps,
-        stages=task.stages,
-        phase=task.phase,
-    )
+    # Spare slots get no programs. With them, how many layers share a launch compiles nothing anew.
+    tasks, forms, plans, slots = zip(*group, *[group[-1]] * (size - len(group)), strict=True)
+    programs, encoded = 0, []
+    for k, slot in enumerate(slots):
+        encoded.append(pack(Slot(programs, *slot[1:]))[1])
+        programs += tasks[k].programs if k < len(group) else 0
+    task, layers = tasks[0]._replace(programs=programs), tuple([each.layer for each in slots])
+    return Launch(task, forms[0], plans[:1] if alike else plans, tuple(encoded), layers, [])

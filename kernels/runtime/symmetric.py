@@ -5,24 +5,25 @@ second call with the roles swapped.
 """
 
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
-import torch
 import triton.language as tl
+from torch import Tensor
 
-from kdkernels.core.job import Options, Pair, Setup
+from kdkernels.core.job import Options, Pair, Setup, by_layer
 
-from . import launch, planning
-from .layout import Layout, View, allocate
-from .planning import Request
+from .launch import Launcher
+from .layout import Layout
+from .packing import Work
+from .planning import LayerPlan, Request
 
 
 class Tensors(NamedTuple):
     student: tl.tensor
     teacher: tl.tensor
-    weight: tl.tensor = None
-    grad: tl.tensor = None
-    product: tl.tensor = None  # where the backward product goes; usually `grad`
+    weight: tl.tensor
+    grad: tl.tensor
+    product: tl.tensor  # where the backward product goes; usually `grad`
 
 
 class Outputs(NamedTuple):
@@ -30,54 +31,40 @@ class Outputs(NamedTuple):
     product: Layout | None = None  # if it is not the gradient
 
 
-def row_tile(matrix: View, width: int, request: Request[Any, Any]) -> tuple[int, int]:
-    """The tile for a kernel that sums along rows, long where memory is contiguous."""
-    tile = request.settings.tile * 4 // request.dtype.itemsize
-    cols = min(16 if matrix.ROW_VECTOR else 64 if width <= 128 else 256, tile)
-    return tile // cols, cols
+class Symmetric(Launcher[Outputs], Generic[Options]):
+    @staticmethod
+    def plan_layer(request: Request[Pair[Layout], Options]) -> LayerPlan[Outputs]:
+        raise NotImplementedError
 
+    def __init__(self, layers: Sequence[Pair[Tensor]], setup: Setup[Options]) -> None:
+        super().__init__(self.plan_layer, layers, setup)
+        self.layers = layers
 
-class Symmetric(Generic[Options]):
-    """One call of a loss. A subclass gives the plan for a layer."""
-
-    plan_layer: planning.PlanLayer[Pair[Layout], Options, Outputs]
-
-    def __init__(self, layers: Sequence[Pair[torch.Tensor]], setup: Setup[Options]) -> None:
-        self.layers, self.setup = layers, setup
-        self.schedule = planning.schedule(type(self).plan_layer, layers, setup.options, setup)
-        scratch = self.schedule.scratch
-        self.scratch = layers[0].student.new_empty(scratch.size, dtype=scratch.dtype)
-
-    def loss(self) -> torch.Tensor:
+    def loss(self) -> Tensor:
         self.prepare(None)
-        setup = self.setup
-        return launch.add_up(self.schedule.totals, self.scratch, setup.per_layer, setup.dtype)
+        return self.total()
 
-    def prepare(self, upstream: torch.Tensor | None) -> None:
+    def prepare(self, upstream: Tensor | None) -> None:
         size, dtype = self.schedule.parts.size, self.schedule.parts.dtype
         # Always a pointer, so that needing no parts compiles nothing anew.
         parts = self.scratch.new_empty(size, dtype=dtype) if size else self.scratch
-        launch.run(self.schedule.forward, self.layers, self.scratch, parts=parts)
+        self.run(self.schedule.forward, self.layers, Work(self.scratch, parts))
 
-    def gradients(self, upstream: torch.Tensor) -> list[Pair[torch.Tensor | None]]:
-        students = self._student_gradients(upstream)
-        if not any([each.teacher.needs_grad for each in self.schedule.layers]):
+    def gradients(self, upstream: Tensor) -> list[Pair[Tensor | None]]:
+        students, needs = self._student_gradients(upstream), by_layer(Pair, self.setup.needs)
+        if not any([each.teacher for each in needs]):
             return [Pair(each, None) for each in students]
         swapped = [Pair(each.teacher, each.student, each.weight) for each in self.layers]
-        needs = [Pair(each.teacher.needs_grad, False, False) for each in self.schedule.layers]
-        flat = tuple([bool(needed) for each in needs for needed in each])
+        flat = tuple([needed for each in needs for needed in (each.teacher, False, False)])
         mirror = type(self)(swapped, self.setup._replace(needs=flat))
         mirror.prepare(upstream)
         return list(map(Pair, students, mirror._student_gradients(upstream)))
 
-    def _student_gradients(self, upstream: torch.Tensor) -> list[torch.Tensor | None]:
+    def _student_gradients(self, upstream: Tensor) -> list[Tensor | None]:
         tensors = []
         for layer, outputs in zip(self.layers, self.schedule.outputs, strict=True):
-            grad = allocate(outputs.grad, layer.student)
-            product = allocate(outputs.product, layer.student) if outputs.product else grad
+            grad = outputs.grad.allocate(self.scratch) if outputs.grad else None
+            product = outputs.product.allocate(self.scratch) if outputs.product else grad
             tensors.append(Tensors(*layer, grad, product))
-        per_layer = self.setup.per_layer
-        launch.run(
-            self.schedule.backward, tensors, self.scratch, upstream=upstream, per_layer=per_layer
-        )
+        self.run(self.schedule.backward, tensors, Work(self.scratch, upstream=upstream))
         return [each.grad for each in tensors]

@@ -43,17 +43,20 @@ def offsets(
 
 
 @triton.jit
-def inside(view: View, rows: tl.tensor, cols: tl.tensor, size: tl.tuple) -> tl.tensor:
+def inside(view: View, window: tl.tuple, where: tl.tensor = None) -> tl.tensor:
+    """A window is a tile's rows, its columns, and the size of the whole matrix."""
+    rows, cols, size = window
     mask = tl.full((), 1, tl.int1)
     if view.rows is not None:
         mask &= (rows < assume_multiple(size[0], view.ROW_VECTOR))[:, None]
     if view.cols is not None:
         mask &= (cols < assume_multiple(size[1], view.COL_VECTOR))[None, :]
-    return mask
+    return mask if where is None else mask & where
 
 
 @triton.jit
-def _locate(pointer: tl.tensor, view: View, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+def _locate(pointer: tl.tensor, view: View, window: tl.tuple) -> tl.tensor:
+    rows, cols, _ = window
     ALIGN: tl.constexpr = max(view.ROW_VECTOR, view.COL_VECTOR)
     OUTER: tl.constexpr = tl.int64 if view.BATCH_ROWS else rows.dtype
     if view.rows is not None:
@@ -65,35 +68,17 @@ def _locate(pointer: tl.tensor, view: View, rows: tl.tensor, cols: tl.tensor) ->
 
 @triton.jit
 def load(
-    pointer: tl.tensor,
-    view: View,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    size: tl.tuple,
-    where: tl.tensor = None,
-    OTHER: tl.constexpr = 0,
+    pointer: tl.tensor, view: View, window: tl.tuple, where: tl.tensor = None, OR: tl.constexpr = 0
 ) -> tl.tensor:
-    """Read a tile of a matrix of `size`. A broadcast axis comes back with length 1."""
-    mask = inside(view, rows, cols, size)
-    if where is not None:
-        mask &= where
-    return tl.load(_locate(pointer, view, rows, cols), mask=mask, other=OTHER)
+    """A broadcast axis comes back with length 1."""
+    return tl.load(_locate(pointer, view, window), mask=inside(view, window, where), other=OR)
 
 
 @triton.jit
 def store(
-    pointer: tl.tensor,
-    view: View,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    size: tl.tuple,
-    tile: tl.tensor,
-    where: tl.tensor = None,
+    pointer: tl.tensor, view: View, window: tl.tuple, tile: tl.tensor, where: tl.tensor = None
 ) -> None:
-    mask = inside(view, rows, cols, size)
-    if where is not None:
-        mask &= where
-    tl.store(_locate(pointer, view, rows, cols), tile, mask=mask)
+    tl.store(_locate(pointer, view, window), tile, mask=inside(view, window, where))
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Launch settings, chosen by rule from the card. Nothing autotunes.
 
 The values come from the compiled code (registers, shared memory), not from timings.
-`python -m benchmarks.validate` sweeps them on a GPU.
+`make validate` sweeps them on a GPU.
 """
 
 import functools
@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 import triton
+
+INTERPRETED = triton.knobs.runtime.interpret
 
 
 class Settings(NamedTuple):
@@ -50,8 +52,8 @@ def settings_for(device: torch.device) -> Settings:
     if device.type == "cuda":
         card = triton.runtime.driver.active.utils.get_device_properties(device.index)
         return Settings(card["multiprocessor_count"], card["max_shared_mem"])
-    if device.type == "meta" or triton.knobs.runtime.interpret:
-        return Settings()
+    if device.type == "meta" or INTERPRETED:  # the interpreter runs one program at a time
+        return Settings() if device.type == "meta" else Settings(4, programs_per_multiprocessor=2)
     raise RuntimeError(
         f"the Triton kernels cannot run on {device}. Move the tensors to a GPU, leave "
         "backend('triton'), or set TRITON_INTERPRET=1 before Python starts."

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .launch import Work
+from .packing import Work
 from .symmetric import Tensors
+from .tiles import span
 
 _BLOCK = tl.constexpr(256)
 # Squares are taken at this scale. They then hold every norm from under the floor to 1e290.
@@ -35,16 +36,16 @@ class Plan(NamedTuple):
     slopes: int | None  # [vector, pitch]
     scale: float
     floor: float  # a shorter vector gets no gradient
-    ADD_FLOOR: bool  # divide by norm + floor, not by the larger of the two
-    SQUARED: bool
+    ADD_FLOOR: bool = False  # divide by norm + floor, not by the larger of the two
+    SQUARED: bool = True
 
 
 @triton.jit
 def _add_splits(vector: tl.tensor, source: Source, length: tl.tensor) -> tl.tensor:
     """Leave the sum in the first split, and return its norm."""
     squares, shrink = tl.zeros((_BLOCK,), tl.float64), tl.full((), _SHRINK, tl.float64)
-    for start in range(0, length, _BLOCK):
-        index = start + tl.arange(0, _BLOCK)
+    for block in range(tl.cdiv(length, _BLOCK)):
+        index = span(block, _BLOCK)
         sums = tl.zeros((_BLOCK,), tl.float64)
         for first in range(0, source.splits, 4):
             for k in tl.static_range(4):
@@ -78,8 +79,8 @@ def compare(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> Non
         t_divisor = tl.where(t_norm < floor, floor, t_norm)
 
     squares, along = tl.zeros((_BLOCK,), tl.float64), tl.zeros((_BLOCK,), tl.float64)
-    for start in range(0, length, _BLOCK):
-        index = start + tl.arange(0, _BLOCK)
+    for block in range(tl.cdiv(length, _BLOCK)):
+        index = span(block, _BLOCK)
         unit = _unit(student, index, length, s_divisor)
         error = unit - _unit(teacher, index, length, t_divisor)
         squares += error * error
@@ -96,8 +97,8 @@ def compare(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> Non
         projection = tl.where(s_norm < floor, 0.0, tl.sum(along) * s_divisor / s_norm)
         rate = tl.where(s_norm < floor, 0.0, rate / s_divisor)
         peak = tl.zeros((_BLOCK,), tl.float64)
-        for start in range(0, length, _BLOCK):
-            index = start + tl.arange(0, _BLOCK)
+        for block in range(tl.cdiv(length, _BLOCK)):
+            index = span(block, _BLOCK)
             unit = _unit(student, index, length, s_divisor)
             slope = (unit - _unit(teacher, index, length, t_divisor) - projection * unit) * rate
             tl.store(work.scratch + plan.slopes + offset + index, slope, mask=index < length)

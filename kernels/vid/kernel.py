@@ -5,26 +5,30 @@ alone. A program takes a block of columns down a band of rows, so it computes su
 once, and its loads stay wide whatever the number of positions.
 """
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import triton
 import triton.language as tl
 
-from kdkernels.kernels.runtime import maths, one_pass, tiles
-from kdkernels.kernels.runtime.launch import Work
-from kdkernels.kernels.runtime.layout import Axis, View
+from kdkernels.core.job import T
+
+from ..runtime import maths, one_pass, tiles
+from ..runtime.layout import Axis, View
+from ..runtime.packing import Work
 
 
-class Tensors(NamedTuple):
-    mean: tl.tensor
-    var: tl.tensor
-    target: tl.tensor
-    weight: tl.tensor
-    total_weight: tl.tensor
-    mean_grad: tl.tensor
-    var_grad: tl.tensor
-    target_grad: tl.tensor
-    unreduced: tl.tensor
+class Arrays(NamedTuple, Generic[T]):
+    """What a layer reads and writes, as layouts, as views or as pointers."""
+
+    mean: T
+    var: T
+    target: T
+    weight: T | None
+    mean_grad: T | None
+    var_grad: T | None
+    target_grad: T | None
+    unreduced: T | None
+    total_weight: T | None = None
 
 
 class Channels(NamedTuple):
@@ -40,14 +44,7 @@ class Channels(NamedTuple):
 
 
 class Plan(NamedTuple):
-    mean: View
-    var: View
-    target: View
-    weight: View | None
-    mean_grad: View | None
-    var_grad: View | None
-    target_grad: View | None
-    unreduced: View | None
+    views: Arrays[View]
     shared: Channels | None
     size: tuple[int, int]
     band: int  # tiles that a program takes down a block of columns
@@ -65,11 +62,9 @@ class Plan(NamedTuple):
 
 
 @triton.jit
-def _variance(
-    rows: tl.tensor, cols: tl.tensor, plan: Plan, tensors: Tensors, DTYPE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _variance(window: tl.tuple, plan: Plan, tensors: Arrays, DTYPE: tl.constexpr) -> tl.tuple:
     """Return log v plus the constant term, 1 / v, and v's slope in the stored value."""
-    stored = tiles.load(tensors.var, plan.var, rows, cols, plan.size).to(DTYPE)
+    stored = tiles.load(tensors.var, plan.views.var, window).to(DTYPE)
     if plan.RAW:
         var, slope = maths.softplus(stored)
         var += plan.floor
@@ -88,79 +83,61 @@ def _weighted(value: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tile(
-    rows: tl.tensor,
-    cols: tl.tensor,
-    variance: tl.tuple,
-    factor: tl.tensor,
-    write: tl.tensor,
-    plan: Plan,
-    tensors: Tensors,
+    window: tl.tuple, variance: tl.tuple, gradient: tl.tuple, views: Arrays, tensors: Arrays
 ) -> tuple[tl.tensor, tl.tensor]:
     """Write a tile's gradients; return twice its losses and twice their slopes in `var`."""
     log_var, precision, slope = variance
-    size = plan.size
-    mean = tiles.load(tensors.mean, plan.mean, rows, cols, size).to(factor.dtype)
-    target = tiles.load(tensors.target, plan.target, rows, cols, size).to(factor.dtype)
+    factor, write = gradient
+    mean = tiles.load(tensors.mean, views.mean, window).to(factor.dtype)
+    target = tiles.load(tensors.target, views.target, window).to(factor.dtype)
     d_mean = (mean - target) * precision
     loss = tl.fma(mean - target, d_mean, log_var)
     d_var = tl.fma(-d_mean, d_mean, precision) * slope
-    if plan.weight is not None:
-        weight = tiles.load(tensors.weight, plan.weight, rows, cols, size).to(factor.dtype)
+    if views.weight is not None:
+        weight = tiles.load(tensors.weight, views.weight, window).to(factor.dtype)
         loss, d_var = _weighted(loss, weight), _weighted(d_var, weight)
         d_mean = _weighted(d_mean, weight)
-    if plan.unreduced is not None:
-        tiles.store(tensors.unreduced, plan.unreduced, rows, cols, size, 0.5 * loss)
-    if plan.mean_grad is not None:
-        tiles.store(tensors.mean_grad, plan.mean_grad, rows, cols, size, d_mean * factor, write)
-    if plan.target_grad is not None:
-        d_target = d_mean * -factor
-        tiles.store(tensors.target_grad, plan.target_grad, rows, cols, size, d_target, write)
-    if plan.var_grad is not None:
-        var_grad = d_var * (0.5 * factor)
-        tiles.store(tensors.var_grad, plan.var_grad, rows, cols, size, var_grad, write)
+    if views.unreduced is not None:
+        tiles.store(tensors.unreduced, views.unreduced, window, 0.5 * loss)
+    if views.mean_grad is not None:
+        tiles.store(tensors.mean_grad, views.mean_grad, window, d_mean * factor, write)
+    if views.target_grad is not None:
+        tiles.store(tensors.target_grad, views.target_grad, window, d_mean * -factor, write)
+    if views.var_grad is not None:
+        tiles.store(tensors.var_grad, views.var_grad, window, d_var * (0.5 * factor), write)
     return loss, d_var
 
 
 @triton.jit
 def _band(
-    item: tl.tensor,
-    losses: tl.tensor,
-    factor: tl.tensor,
-    write: tl.tensor,
-    plan: Plan,
-    tensors: Tensors,
-    work: Work,
+    item: tl.tensor, losses: tl.tensor, gradient: tl.tuple, plan: Plan, tensors: Arrays, work: Work
 ) -> tl.tensor:
     """Process one block of columns down one band of rows; add twice its losses."""
     blocks = tl.cdiv(plan.size[1], plan.COLS)
     band, block = item // blocks, item % blocks
     cols = tiles.span(block, plan.COLS, plan.INDEX)
-    d_var_sums = tl.zeros((plan.ROWS, plan.COLS), factor.dtype)
-    if plan.var.rows is None:
-        variance = _variance(cols, cols, plan, tensors, factor.dtype)
+    d_var_sums = tl.zeros((plan.ROWS, plan.COLS), losses.dtype)
+    if plan.views.var.rows is None:
+        variance = _variance((cols, cols, plan.size), plan, tensors, losses.dtype)
     stop = tl.minimum((band + 1) * plan.band, tl.cdiv(plan.size[0], plan.ROWS))
     for step in tl.range(band * plan.band, stop, num_stages=plan.STAGES):
-        rows = tiles.span(step, plan.ROWS, plan.INDEX)
-        if plan.var.rows is not None:
-            variance = _variance(rows, cols, plan, tensors, factor.dtype)
-        loss, d_var = _tile(rows, cols, variance, factor, write, plan, tensors)
-        present = tiles.inside(plan.mean, rows, cols, plan.size)
-        losses += tiles.fold(tl.where(present, loss, 0.0), plan.mean)
+        window = tiles.span(step, plan.ROWS, plan.INDEX), cols, plan.size
+        if plan.views.var.rows is not None:
+            variance = _variance(window, plan, tensors, losses.dtype)
+        loss, d_var = _tile(window, variance, gradient, plan.views, tensors)
+        present = tiles.inside(plan.views.mean, window)
+        losses += tiles.fold(tl.where(present, loss, 0.0), plan.views.mean)
         d_var_sums += tl.where(present, d_var, 0.0)
     if plan.shared is not None and work.phase != one_pass.BACKWARD:
-        _store_pieces(band, block, cols, tl.sum(d_var_sums, 0), plan.shared, work)
+        _store_pieces(band, block, tl.sum(d_var_sums, 0), plan.shared, work)
     return losses
 
 
 @triton.jit
 def _store_pieces(
-    band: tl.tensor,
-    block: tl.tensor,
-    cols: tl.tensor,
-    sums: tl.tensor,
-    shared: Channels,
-    work: Work,
+    band: tl.tensor, block: tl.tensor, sums: tl.tensor, shared: Channels, work: Work
 ) -> None:
+    cols = tiles.span(block, sums.shape[0], block.dtype)
     own = work.scratch + shared.start + band.to(tl.int64) * shared.channels * shared.pieces
     if shared.piece == 1:
         tl.store(own + cols, sums, mask=cols < shared.channels * shared.columns)
@@ -195,15 +172,15 @@ def _add_pieces(
 
 
 @triton.jit
-def nll(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> None:
+def nll(program: tl.tensor, plan: Plan, tensors: Arrays, work: Work) -> None:
     upstream, compute, write = one_pass.begin(program, plan.guess, work)
     scale = one_pass.mean_scale(plan.scale, tensors.total_weight)
     if compute:
         items = tl.cdiv(plan.size[0], plan.ROWS * plan.band) * tl.cdiv(plan.size[1], plan.COLS)
-        losses = tiles.fold(tl.zeros((plan.ROWS, plan.COLS), scale.dtype), plan.mean)
+        losses = tiles.fold(tl.zeros((plan.ROWS, plan.COLS), scale.dtype), plan.views.mean)
         for item in range(program, items, plan.programs):
-            index = tl.cast(item, plan.INDEX)
-            losses = _band(index, losses, upstream * scale, write, plan, tensors, work)
+            gradient = upstream * scale, write
+            losses = _band(tl.cast(item, plan.INDEX), losses, gradient, plan, tensors, work)
         tl.store(work.scratch + plan.losses + program, tl.sum(losses) * (0.5 * scale))
     if plan.shared is not None and work.phase == one_pass.BACKWARD:
         _add_pieces(program, upstream * scale, plan, plan.shared, tensors.var_grad, work)

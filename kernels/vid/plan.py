@@ -8,62 +8,43 @@ import torch
 from torch import Tensor
 
 from kdkernels.core.job import Setup
-from kdkernels.kernels.runtime import one_pass, planning
-from kdkernels.kernels.runtime.launch import Total
-from kdkernels.kernels.runtime.layout import (
-    Dims,
-    Layout,
-    View,
-    allocate,
-    cdiv,
-    index_type,
-    power_of_two,
-    view,
-)
-from kdkernels.kernels.runtime.planning import Arena, Buffers, LayerPlan, Request, Task
 from kdkernels.losses.vid import Inputs, Options
 
+from ..runtime import one_pass
+from ..runtime.layout import Dims, Layout, View, cdiv, index_type, power_of_two, view
+from ..runtime.planning import Arena, LayerPlan, Request, Task
+from ..runtime.totals import Total
 from . import kernel
 
+_Request = Request[Inputs[Layout], Options]
+_Outputs = tuple[Layout | None, ...]  # the last four of the arrays
 # Fewer rows would leave a shared variance's partial sums a visible share of the traffic.
 _SHORTEST_BAND = 32
 # A smaller sample is not given a row of its own, whose last tile would be a visible share of it.
 _LARGE_SAMPLE = 2**16
 
 
-class _Outputs(NamedTuple):
-    mean_grad: Layout | None
-    var_grad: Layout | None
-    target_grad: Layout | None
-    unreduced: Layout | None
-
-
-class Call(one_pass.OnePass):
+class Call(one_pass.OnePass[_Outputs]):
     def __init__(self, layers: Sequence[Inputs[Tensor]], setup: Setup[Options]) -> None:
-        schedule = planning.schedule(_plan_layer, layers, setup.options, setup)
-        super().__init__(schedule, layers[0].mean, setup)
-        self.layers = layers
-        self.grads: list[Inputs[Tensor | None]] = []
+        super().__init__(_plan_layer, layers, setup)
+        self.layers, self.tensors, self.grads = layers, [], []
         totals: dict[int, Tensor] = {}
-        for (mean, var, target, weight), outputs in zip(layers, schedule.outputs, strict=True):
-            mean_grad, var_grad, target_grad, self.unreduced = [
-                each and allocate(each, mean) for each in outputs
-            ]
+        for (mean, var, target, weight), outputs in zip(layers, self.schedule.outputs, strict=True):
+            allocated = [each.allocate(mean) if each else None for each in outputs]
+            mean_grad, var_grad, target_grad, self.unreduced = allocated
             self.grads.append(Inputs(mean_grad, var_grad, target_grad, None))
             if var is None:
                 mean, var = mean.detach().chunk(2, 1)
                 if mean_grad is not None:
                     mean_grad, var_grad = mean_grad.chunk(2, 1)
             if (
-                weight is not None
-                and setup.options.reduction == "mean"
+                setup.options.reduction == "mean"
+                and weight is not None
                 and id(weight) not in totals
             ):
                 totals[id(weight)] = weight.sum(dtype=setup.dtype)
-            written = mean_grad, var_grad, target_grad, self.unreduced
-            self.tensors.append(
-                kernel.Tensors(mean, var, target, weight, totals.get(id(weight)), *written)
-            )
+            rest = mean_grad, var_grad, target_grad, self.unreduced, totals.get(id(weight))
+            self.tensors.append(kernel.Arrays(mean, var, target, weight, *rest))
 
     def gradients(self, upstream: Tensor) -> list[Inputs[Tensor | None]]:
         self.correct(upstream)
@@ -81,56 +62,44 @@ class _Matrix(NamedTuple):
     shared: bool  # the variance depends on the column alone
 
 
-def _plan_layer(
-    layer: Inputs[Layout], request: Request[Inputs[Layout], Options], buffers: Buffers
-) -> LayerPlan[_Outputs]:
-    target, settings, options = layer.target, request.settings, request.options
-    shape, scratch = target.shape, buffers.scratch
+def _plan_layer(request: _Request) -> LayerPlan[_Outputs]:
+    layer, settings, options = request.layer, request.settings, request.options
+    target, shape, scratch = layer.target, layer.target.shape, request.scratch
     mean = layer.mean._replace(shape=shape)
     var, weight = layer.var or mean, layer.weight and layer.weight.expand(shape)
     rows, cols, shared = matrix = _choose_matrix(mean, var, target, weight)
-    var_grad = layer.var and layer.var.gradient()
+    mean_grad, var_grad = layer.mean.gradient(), layer.var and layer.var.gradient()
     if var_grad and not shared and var.shape != shape:
         var_grad = mean.dense(request.dtype)  # summed to its own shape afterwards
     unreduced = mean.dense(request.dtype) if options.reduction == "none" else None
-    outputs = _Outputs(layer.mean.gradient(), var_grad, target.gradient(), unreduced)
+    outputs = mean_grad, var_grad, target.gradient(), unreduced
 
-    views: dict[Layout, View] = {}
-
-    def viewed(layout: Layout) -> View:
-        layout = Layout(shape, layout.strides, layout.dtype)
-        if layout not in views:
-            views[layout] = view(layout, rows, cols)
-        return views[layout]
+    element_grad = None if shared else var_grad if layer.var else mean_grad
+    arrays = mean, var.expand(shape), target, weight, mean_grad, element_grad, *outputs[2:]
+    found = [each and view(Layout(shape, each.strides, each.dtype), rows, cols) for each in arrays]
+    views = kernel.Arrays[View]._make([*found, None])
+    views = views._replace(weight=views.weight and _read_once(views.weight, views.mean))
 
     height, width = mean.size(rows), mean.size(cols)
-    transposing = viewed(mean).ROW_VECTOR > 0 or viewed(target).ROW_VECTOR > 0
+    transposing = views.mean.ROW_VECTOR > 0 or views.target.ROW_VECTOR > 0
     tile_rows, tile_cols = _tile_shape(matrix, width, transposing, request)
     elements = sum([each.target.numel() for each in request.layers])
     budget = cdiv(settings.programs * mean.numel(), elements)
     blocks, steps = cdiv(width, tile_cols), cdiv(height, tile_rows)
-    band = max(cdiv(steps, cdiv(budget, blocks)), cdiv(_SHORTEST_BAND, tile_rows)) if shared else 1
-    bands = cdiv(steps, band)
-    programs = one_pass.share_out(bands * blocks, budget)
-
-    needs = [each is not None for each in outputs]
-    key = len(request.layers), needs, options.reduction, math.prod(shape[1:2])
-    var_view, channels = viewed(var.expand(shape)), None
+    band, channels = 1, None
     if shared:
-        var_view = var_view._replace(rows=None, cols=var_view.cols if var.numel() > 1 else None)
-        channels = var_grad and _plan_channels(var_grad, shape, cols, tile_cols, bands, scratch)
-    element_grad = None if shared else var_grad if layer.var else outputs.mean_grad
+        band = max(cdiv(steps, cdiv(budget, blocks)), cdiv(_SHORTEST_BAND, tile_rows))
+        by_column = views.var.cols if var.numel() > 1 else None
+        views = views._replace(var=views.var._replace(rows=None, cols=by_column))
+    bands = cdiv(steps, band)
+    if shared and var_grad:
+        channels = _plan_channels(var_grad, shape, cols, tile_cols, bands, scratch)
+    programs = one_pass.share_out(bands * blocks, budget)
+    key = len(request.layers), list(map(bool, outputs)), options.reduction, shape[1:2]
     repeats = mean.numel() // (layer.weight.numel() if layer.weight else 1)
     plan = kernel.Plan(
-        mean=viewed(mean),
-        var=var_view,
-        target=viewed(target),
-        weight=weight and _read_once(viewed(weight), viewed(mean)),
-        mean_grad=outputs.mean_grad and viewed(outputs.mean_grad),
-        var_grad=element_grad and viewed(element_grad),
-        target_grad=outputs.target_grad and viewed(outputs.target_grad),
-        unreduced=unreduced and viewed(unreduced),
-        shared=channels,
+        views,
+        channels,
         size=(height, width),
         band=band,
         programs=programs,
@@ -185,9 +154,7 @@ def _choose_matrix(mean: Layout, var: Layout, target: Layout, weight: Layout | N
     return max(found, key=merit) if len(found) > 1 else found[0]
 
 
-def _tile_shape(
-    matrix: _Matrix, width: int, transposing: bool, request: Request[Inputs[Layout], Options]
-) -> tuple[int, int]:
+def _tile_shape(matrix: _Matrix, width: int, transposing: bool, request: _Request) -> list[int]:
     """One of a few shapes, so that layers share a launch and sizes compile nothing anew."""
     tile = request.settings.tile // (4 if request.dtype == torch.float64 else 1)
     if transposing:
@@ -201,7 +168,7 @@ def _tile_shape(
     else:
         channels = min([math.prod(each.target.shape[1:2]) for each in request.layers])
         cols = min(max(power_of_two(min(width, channels)), 64), tile // 8)
-    return tile // max(cols, 1), max(cols, 1)
+    return [tile // max(cols, 1), max(cols, 1)]
 
 
 def _plan_channels(
@@ -213,12 +180,6 @@ def _plan_channels(
     piece = tile_cols if 16 * columns >= tile_cols else 1
     pieces = (columns + piece - 2) // piece + 1
     own = [dim for dim in cols if grad.strides[dim] and shape[dim] > 1]
-    return kernel.Channels(
-        start=scratch.take(bands * channels * pieces),
-        channels=channels,
-        columns=columns,
-        piece=piece,
-        pieces=pieces,
-        grad=view(grad, own, ()).rows or (0,),
-        BLOCK=8 if channels > 1 else 1,
-    )
+    start, places = scratch.take(bands * channels * pieces), view(grad, own, ()).rows or (0,)
+    block = 8 if channels > 1 else 1
+    return kernel.Channels(start, channels, columns, piece, pieces, places, BLOCK=block)

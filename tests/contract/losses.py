@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kdkernels import functional, reference
+from kdkernels.kernels.runtime import tuning
 from tests.support import gram_distance, learned, signed
 
 
@@ -55,6 +56,7 @@ class Loss(NamedTuple):
     shift: float = 0  # large values count only by their differences, so they are tried near this
     scale_free: bool = False  # scaling a model's features changes nothing
     products: bool = False  # its work is matrix products
+    settings: tuning.Settings | None = None
     batchwise: bool = True  # its memory is in step with the batch
 
     def make(self, dtype=torch.float32, shape=None, teacher_learns=False):
@@ -75,7 +77,13 @@ def _on_grams(name, **more):
     return Loss(name, distance=functools.partial(gram_distance, name), products=True, **more)
 
 
-_THIN = 2, 260, 2, 2
+def _thin(name, shape, **more):
+    """`shape` has room for the rows. The interpreter is given fewer, and tiles to match."""
+    rows, settings = (36, _SMALL_TILES) if tuning.INTERPRETED else (260, None)
+    return _on_grams(name, shape=shape(rows), settings=settings, **more)
+
+
+_SMALL_TILES = tuning.Settings(multiprocessors=1, programs_per_multiprocessor=8, gram_tile=16)
 LOSSES = {
     "vid": Loss("vid_loss", _vid, zero_at_teacher=False),
     "vid-channel": Loss("vid_loss", _vid_channel, zero_at_teacher=False),
@@ -83,14 +91,18 @@ LOSSES = {
     "nll": Loss("gaussian_nll_loss", _nll, options={"full": True}, zero_at_teacher=False),
     "kd": Loss("kd_loss", options={"dim": 1}, layered=False, least_channels=2, shift=9000),
     "gram": _on_grams("gram_loss"),
-    "gram-thin": _on_grams("gram_loss", shape=_THIN),
+    "gram-thin": _thin("gram_loss", lambda rows: (2, rows, 2, 2)),
     "gram-attention": _on_grams("gram_attention_loss", scale_free=True),
-    "gram-attention-thin": _on_grams("gram_attention_loss", shape=_THIN, scale_free=True),
+    "gram-attention-thin": _thin(
+        "gram_attention_loss", lambda rows: (2, rows, 2, 2), scale_free=True
+    ),
     "attention": Loss(
         "attention_transfer_loss", teacher_shape=_more_channels, least_positions=2, scale_free=True
     ),
     "nst": _on_grams("nst_loss", teacher_shape=_more_channels, least_positions=2, scale_free=True),
-    "nst-thin": _on_grams("nst_loss", shape=(2, 3, 20, 13), least_positions=2, scale_free=True),
+    "nst-thin": _thin(
+        "nst_loss", lambda rows: (2, 3, rows // 4, 4), least_positions=2, scale_free=True
+    ),
     "similarity": _on_grams(
         "similarity_loss", teacher_shape=_more_channels, scale_free=True, batchwise=False
     ),

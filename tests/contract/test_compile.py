@@ -1,12 +1,13 @@
 """Every loss compiles to one graph."""
 
+import inspect
+
 import pytest
 import torch
 from torch.utils._pytree import tree_map
 
 import kdkernels
 from kdkernels.core import operators
-from kdkernels.core.loss import Loss
 from kdkernels.kernels.runtime import one_pass
 from tests.contract.losses import gradients, one_form, one_fused_form, true_gradients, wide
 from tests.support import (
@@ -18,8 +19,15 @@ from tests.support import (
 
 
 @one_form
-@pytest.mark.parametrize("name", ["triton", "torch"])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dynamic"),
+    [
+        ("triton", False),
+        ("triton", True),
+        pytest.param("torch", False, marks=pytest.mark.sweep),
+        ("torch", True),
+    ],
+)
 def test_compiles_to_one_graph(loss, name, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(
@@ -37,13 +45,12 @@ def test_compiles_to_one_graph(loss, name, dynamic):
 
 
 @one_fused_form
-def test_opcheck(loss, monkeypatch):
-    jobs = []
-    with monkeypatch.context() as patch:
-        patch.setattr(Loss, "__call__", lambda *call: jobs.append(call))
-        made = loss.make(shape=(2, *loss.shape[1:]))
-        loss(*tree_map(lambda x: learned(LAYOUTS["channels_last"](x)), made))
-    ((record, job),) = jobs
+def test_opcheck(loss):
+    function = getattr(kdkernels.functional, loss.name)
+    record = inspect.getclosurevars(function).nonlocals["finish"].__self__
+    made = loss.make(shape=(2, *loss.shape[1:]))
+    arguments = tree_map(lambda x: learned(LAYOUTS["channels_last"](x)), made)
+    job = inspect.unwrap(function)(*arguments, **loss.options)
     given, present = operators.compact(job.layers[0])
     rest = False, torch.float32, *job.options
     forward = torch.library.opcheck(record.operator, (given, present, *rest))

@@ -10,7 +10,15 @@ import torch
 from torch.utils._pytree import tree_map
 
 import kdkernels
-from tests.contract.losses import LOSSES, fused_losses, gradients, on_meta, one_fused_form, tensors
+from tests.contract.losses import (
+    LOSSES,
+    fused_losses,
+    gradients,
+    on_meta,
+    one_fused_form,
+    remade,
+    tensors,
+)
 from tests.support import (
     assert_near,
 )
@@ -46,10 +54,10 @@ def test_the_host_reads_nothing_and_launches_under_the_inputs_device(loss, monke
     assert guarded == ["meta"] * traffic.launches != []
 
 
-@fused_losses
+@one_fused_form
 def test_many_samples_stay_on_the_grids_first_axis(loss):
-    shape = (70_000, *loss.shape[1:])
-    arguments = on_meta(loss.make(shape=shape))
+    many = on_meta(loss.make())
+    arguments = remade(lambda x: x.new_empty(70_000, *x.shape[1:]) if x.ndim == 4 else x, many)
     with without_launches() as traffic:
         gradients(loss(*arguments), arguments)
     assert {grid[1:] for grid in traffic.grids} == {(1, 1)}  # the other axes end at 65,535

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 from torch.utils._pytree import tree_map
 
 from kdkernels.kernels.runtime import tuning
@@ -68,7 +67,7 @@ def test_any_shape_strides_and_dtypes(loss, kernels, data):
     assume(student[0, 0].numel() >= loss.least_positions)
     arguments, distance = loss.arguments(learned(student), teacher), loss.distance(student, teacher)
     # Small tiles bring the thin Gram form within these sizes.
-    with tuning.force(tuning.Settings(gram_tile=data.draw(st.sampled_from([128, 16])))):
+    with tuning.force(tuning.Settings(2, gram_tile=data.draw(st.sampled_from([128, 16])))):
         assert_accurate(loss.name, *arguments, distance=distance, **loss.options)
 
 

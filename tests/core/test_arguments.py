@@ -113,7 +113,7 @@ def test_an_unknown_backend():
         pass
 
 
-@pytest.mark.parametrize("name", functional.__all__)
+@pytest.mark.parametrize("name", [name for name in vars(functional) if name.endswith("_loss")])
 def test_the_reference_has_the_same_signature(name):
     assert inspect.signature(getattr(functional, name)) == inspect.signature(
         getattr(reference, name)

@@ -232,7 +232,7 @@ def test_every_body_in_a_form_that_real_shapes_choose(launches):
     name, student, _ = call("gram", (1, 272, 2, 34), BF16)
     check(name, student, 1.1 * student.detach().flip(3), dtype=BF16)  # takes the exact form
     assert launches[-1].counts["tensor flops"] > 0
-    assert {each.name for each in launches} == {"kdkernels_add_up", *bodies()}
+    assert {each.name for each in launches} == set(bodies())
 
 
 def bodies():

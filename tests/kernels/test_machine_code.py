@@ -100,18 +100,18 @@ def assert_fits(kernels, target="sm_90"):
 def test_vid_is_wide_and_memory_bound(loss, bytes_each, shapes, channels_last):
     kernel, finish = machine_code.kernels(Case(loss, shapes, channels_last=channels_last))
     assert_fits([kernel, finish])
-    assert (kernel.name, finish.name) == ("vid_kernel_nll", "add_up")
+    assert (kernel.name, finish.name) == ("vid_kernel_nll", "runtime_totals_add_up")
     assert (kernel.load_bits, kernel.store_bits) == (128, 128)
     # An H100 issues 10 instructions for each byte that it moves. A thread takes 16 elements.
     assert kernel.longest_loop / 16 <= 5 * bytes_each
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3, 4])
+@pytest.mark.parametrize("stage", [1, pytest.param(2, marks=sweep), 3, 4])
 @pytest.mark.parametrize("channels_last", [False, pytest.param(True, marks=sweep)])
 def test_gram_runs_on_tensor_cores(stage, channels_last):
     kernels = machine_code.kernels(Case("gram", f"stage{stage}", channels_last=channels_last))
     assert_fits(kernels)
-    assert all(kernel.tensor_cores for kernel in kernels if kernel.name != "add_up")
+    assert all(kernel.tensor_cores for kernel in kernels if kernel.name != "runtime_totals_add_up")
     # Rows of 196 and of 49 elements are not aligned for more.
     assert kernels[0].load_bits >= (128 if channels_last else (128, 128, 64, 16)[stage - 1])
 

@@ -64,7 +64,7 @@ def test_similarity_over_several_tiles(dtype, settings, kernels):
 @pytest.mark.parametrize("dtypes", [DTYPES[:1] * 2, DTYPES[1:2] * 2, DTYPES[1::-1], DTYPES[1:]])
 def test_other_positions_and_dtypes_in_the_teacher(name, shapes, dtypes, backend):
     pair = [features(2, 40, *shape, dtype=d) for shape, d in zip(shapes, dtypes, strict=True)]
-    with tuning.force(tuning.Settings(gram_tile=16)):
+    with tuning.force(tuning.Settings(2, gram_tile=16)):
         check(name, *pair)
 
 
@@ -95,7 +95,7 @@ def _hard_pairs(shape):
 @pytest.mark.parametrize("shape", [(1, 24, 200), (1, 128, 30)], ids=["direct", "thin"])
 @pytest.mark.parametrize("pair", list(_hard_pairs((1, 2, 2))))
 def test_features_that_cancel(name, dtype, shape, pair, backend):
-    with tuning.force(tuning.Settings(gram_tile=32 if shape[1] > shape[2] else 128)):
+    with tuning.force(tuning.Settings(1, gram_tile=32 if shape[1] > shape[2] else 128)):
         check(name, *(x.to(dtype) for x in _hard_pairs(shape)[pair]))
 
 

@@ -22,7 +22,7 @@ def test_a_mask_hides_nan_in_every_form(dtype, layout, shape, backend):
         LAYOUTS[layout](signed(shape[0], c, *shape[2:], dtype=dtype).masked_fill(~mask, torch.nan))
         for c in (shape[1], shape[1] + 3)
     )
-    with tuning.force(tuning.Settings(gram_tile=16)):
+    with tuning.force(tuning.Settings(1, gram_tile=16)):
         assert_accurate("patch_gram_loss", learned(student), learned(teacher), weight=mask)
 
 

@@ -86,6 +86,7 @@ def test_activation_checkpointing(backend):
     assert_near(all_gradients(distiller, distiller(pictures, labels=labels).loss), want)
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
 def test_torch_compile_makes_one_graph_for_all_steps(backend):
     torch.compiler.reset()
     distiller = distil(norm=False)

@@ -19,9 +19,7 @@ class Split(NamedTuple):
 def load(split: str, device: torch.device) -> Split:
     path = resources.files(__package__) / "data" / "fashion_subset.npz"
     with path.open("rb") as file, np.load(file) as arrays:
-        images, labels = (
-            torch.from_numpy(arrays[f"{split}_{each}"]) for each in ("images", "labels")
-        )
+        images, labels = (torch.from_numpy(arrays[f"{split}_{x}"]) for x in Split._fields)
     return Split(((images[:, None] / 255 - 0.286) / 0.353).to(device), labels.to(device))
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..schedules import Schedule
+from ..schedules import Setting
 
 Layers = str | Sequence[str] | Mapping[str, str]
 ChannelDim = int | tuple[int | None, int | None] | None
@@ -35,7 +35,7 @@ class Term(nn.Module):
     uses_teacher = True
 
     def __init__(
-        self, layers: Layers = (), *, weight: float | Schedule = 1.0, channel_dim: ChannelDim = None
+        self, layers: Layers = (), *, weight: Setting = 1.0, channel_dim: ChannelDim = None
     ) -> None:
         super().__init__()
         names = [layers] if isinstance(layers, str) else layers

@@ -9,7 +9,7 @@ from ... import functional
 from ...losses.fsp import pooled_fsp_losses
 from ...losses.heads import Pointwise, Resize, cast_for, pooled_alike, resized
 from .. import distributed
-from ..schedules import Schedule
+from ..schedules import Setting
 from .base import Batch, ChannelDim, Layers, Term, feature_mask, unpadded
 
 
@@ -23,7 +23,7 @@ class FeatureTerm(Term):
         self,
         layers: Layers,
         *,
-        weight: float | Schedule = 1.0,
+        weight: Setting = 1.0,
         channel_dim: ChannelDim = None,
         resize: Resize = "interpolate",
     ) -> None:
@@ -77,9 +77,8 @@ class GaussianNLL(FeatureTerm):
         students, teachers = self.aligned(batch)
         masks = [feature_mask(batch, teacher) for teacher in teachers]
         weights, reduction = layer_weights(batch, masks, teachers)
-        return functional.gaussian_nll_loss(
-            students, teachers, 1.0, weight=weights, reduction=reduction
-        )
+        options: Any = {"weight": weights, "reduction": reduction}
+        return functional.gaussian_nll_loss(students, teachers, 1.0, **options)
 
 
 class AttentionTransfer(FeatureTerm):
@@ -127,9 +126,7 @@ class Similarity(FeatureTerm):
         students, teachers = self.aligned(batch)
         if not batch.across_ranks:
             return functional.similarity_loss(students, teachers)
-        students, teachers = (
-            list(map(distributed.whole_batch, side)) for side in (students, teachers)
-        )
+        students, teachers = (list(map(distributed.whole_batch, x)) for x in (students, teachers))
         loss = functional.similarity_loss(students, teachers)
         # Each rank holds one part of this loss's gradient, and their mean must give the sum.
         return loss + (distributed.world_size() - 1) * (loss - loss.detach())
@@ -153,9 +150,5 @@ def layer_weights(
     """The weights and the reduction that give each layer's weighted mean over all ranks."""
     if not batch.across_ranks or all(weight is None for weight in weights):
         return weights, "mean"
-    return [
-        distributed.shares_of_mean(
-            teacher.new_ones(()) if weight is None else weight, teacher.numel()
-        )
-        for weight, teacher in zip(weights, teachers, strict=True)
-    ], "sum"
+    shares = [x.new_ones(()) if w is None else w for w, x in zip(weights, teachers, strict=True)]
+    return list(map(distributed.shares_of_mean, shares, map(Tensor.numel, teachers))), "sum"

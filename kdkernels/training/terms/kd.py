@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from ... import functional
 from ...core.maths import at_least_float32
-from ...losses.kd import class_axis, row_cross_entropy, without_classes
+from ...losses.kd import class_axis, kd_loss, row_cross_entropy, without_classes
 from .. import distributed
-from ..schedules import Schedule, current
+from ..schedules import Setting, current
 from .base import Batch, Term, mask_for
 
 
@@ -22,7 +21,7 @@ class CrossEntropy(Term):
     def __init__(
         self,
         *,
-        weight: float | Schedule = 1.0,
+        weight: Setting = 1.0,
         dim: int | None = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
@@ -44,13 +43,8 @@ class CrossEntropy(Term):
             )
         labels = labels.to(logits.dtype if soft else torch.long)
         counted = logits.new_ones(rows, dtype=torch.bool) if soft else labels != self.ignore_index
-        losses = row_cross_entropy(
-            logits,
-            labels,
-            dim,
-            ignore_index=self.ignore_index,
-            label_smoothing=self.label_smoothing,
-        )
+        options = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
+        losses = row_cross_entropy(logits, labels, dim, **options)
         if (mask := mask_for(batch, rows)) is not None:
             counted = counted * mask
             losses = losses.masked_fill(counted == 0, 0) * counted
@@ -63,11 +57,7 @@ class Logits(Term):
     """`kd_loss` between the two models' outputs."""
 
     def __init__(
-        self,
-        temperature: float | Schedule = 4.0,
-        *,
-        weight: float | Schedule = 1.0,
-        dim: int | None = None,
+        self, temperature: Setting = 4.0, *, weight: Setting = 1.0, dim: int | None = None
     ) -> None:
         super().__init__(weight=weight)
         self.temperature, self.dim = temperature, dim
@@ -81,6 +71,4 @@ class Logits(Term):
             weight = distributed.shares_of_mean(weight, student.numel() // student.shape[dim])
             reduction = "sum"
         temperature = current(self.temperature)
-        return functional.kd_loss(
-            student, teacher, temperature, dim=dim, weight=weight, reduction=reduction
-        )
+        return kd_loss(student, teacher, temperature, dim=dim, weight=weight, reduction=reduction)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...losses.heads import VariationalFactor, pooled_alike, predict
-from ...losses.vid import DEFAULT_FLOOR, VIDLoss, raw_variance
-from ...losses.vid import variance as variance_of
+from ...losses.vid import DEFAULT_FLOOR, VIDLoss, raw_variance, variance as variance_of
 from .base import Batch, Layers, feature_mask, unpadded
 from .features import FeatureTerm, layer_weights
 
@@ -34,9 +33,7 @@ class VID(FeatureTerm):
     ) -> None:
         super().__init__(layers, **options)
         if isinstance(head, nn.Module) or not (callable(head) or head in ("pointwise", "factor")):
-            raise ValueError(
-                "head must be 'pointwise', 'factor', or a function that makes a module"
-            )
+            raise ValueError("head must be 'pointwise', 'factor' or a function that makes a module")
         self.head, self.head_inputs, self.hidden_channels = head, head_inputs, hidden_channels
         self.variance = variance or ("element" if head == "factor" else "channel")
         self.initial_variance, self.floor = initial_variance, floor
@@ -49,20 +46,12 @@ class VID(FeatureTerm):
         inputs, channels, packed = student.shape[1], teacher.shape[1], self.variance == "element"
         head: nn.Module | None = None
         if self.head == "factor":
-            head = VariationalFactor(
-                inputs, channels, self.hidden_channels or 256, axes=teacher.ndim - 2
-            )
+            hidden = self.hidden_channels or 256
+            head = VariationalFactor(inputs, channels, hidden, axes=teacher.ndim - 2)
         elif callable(self.head):
             head = self.head(inputs, channels * (1 + packed))
-        loss = VIDLoss(
-            inputs,
-            channels,
-            self.hidden_channels,
-            head=head,
-            variance=self.variance,
-            initial_variance=self.initial_variance,
-            floor=self.floor,
-        )
+        options = {name: getattr(self, name) for name in ("variance", "initial_variance", "floor")}
+        loss = VIDLoss(inputs, channels, self.hidden_channels, head=head, **options)
         if packed:
             _split_last_layer(loss, 2 * channels, raw_variance(self.initial_variance, self.floor))
         return loss
@@ -99,15 +88,12 @@ class VID(FeatureTerm):
             predictions, teachers = self.predictions(batch)
             halves = [prediction.chunk(2, 1)[1] for prediction in predictions]
             masks = [feature_mask(batch, teacher) for teacher in teachers]
-            raw = [
-                x if m is None else x.masked_select(m != 0)
-                for x, m in zip(halves, masks, strict=True)
-            ]
+            both = zip(halves, masks, strict=True)
+            raw = [x if mask is None else x.masked_select(mask != 0) for x, mask in both]
         else:
             raw = [loss.raw_var for loss in self.losses]
-        values = variance_of(
-            torch.cat([each.detach().flatten().float() for each in raw]), True, self.floor
-        )
+        stored = torch.cat([each.detach().flatten().float() for each in raw])
+        values = variance_of(stored, True, self.floor)
         return (values.min().item(), values.max().item()) if len(values) else (torch.nan, torch.nan)
 
 
@@ -119,10 +105,8 @@ class _Halves(nn.Module):
         self.layer, self.mean, self.variance = layer, nn.ParameterDict(), nn.ParameterDict()
         for name, parameter in list(layer.named_parameters(recurse=False)):
             mean, variance = (half.clone() for half in parameter.detach().chunk(2))
-            self.mean[name] = nn.Parameter(mean)
-            self.variance[name] = nn.Parameter(
-                variance.fill_(initial_raw) if name == "bias" else variance
-            )
+            variance = variance.fill_(initial_raw) if name == "bias" else variance
+            self.mean[name], self.variance[name] = nn.Parameter(mean), nn.Parameter(variance)
             setattr(layer, name, None)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -1,0 +1,10 @@
+import pytest
+
+from kdkernels.kernels.runtime import tuning
+
+
+@pytest.fixture(autouse=True)
+def settings_of_the_loss(request):
+    loss = getattr(request.node, "callspec", None) and request.node.callspec.params.get("loss")
+    with tuning.force((loss and loss.settings) or tuning.forced):
+        yield
