@@ -5,6 +5,7 @@ and runs the one compiled copy of the body.
 """
 
 import contextlib
+import gc
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic
@@ -49,13 +50,20 @@ class Launcher(Generic[Outputs]):
     def run(self, launches: list[Launch], tensors: Tensors, work: Work) -> None:
         with torch.cuda.device_of(self.scratch), _interpreting():
             if len(launches) > 1 and any([each.form.is_new for each in launches]):
-                # Compile them side by side, where launching would compile one after another.
-                with ThreadPoolExecutor(len(launches)) as pool, triton.AsyncCompileMode(pool):
-                    for each in launches:
-                        _launch(each, tensors, work, warmup=True)
-                        each.form.is_new = False
+                _compile_side_by_side(launches, tensors, work)
             for each in launches:
                 _launch(each, tensors, work)
+
+
+def _compile_side_by_side(launches: list[Launch], tensors: Tensors, work: Work) -> None:
+    with contextlib.ExitStack() as stack:
+        # In some Pythons, such as 3.11.7, a collection crashes `ast.parse` in a thread.
+        stack.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
+        with ThreadPoolExecutor(len(launches)) as pool, triton.AsyncCompileMode(pool):
+            for each in launches:
+                _launch(each, tensors, work, warmup=True)
+                each.form.is_new = False
 
 
 def _launch(launch: Launch, tensors: Tensors, work: Work, warmup: bool = False) -> None:
@@ -65,13 +73,12 @@ def _launch(launch: Launch, tensors: Tensors, work: Work, warmup: bool = False) 
     arguments = launch.slots, launch.plans, own, buffers, *varying, task.body, launch.form
     # Triton's search for the compiled kernel takes several times as long as the launch.
     if launch.compiled and not warmup:
-        launch.compiled[0][grid](*arguments)
-        return
+        return launch.compiled[0](*arguments)
     # Contracting a * s - b * t would keep equal inputs from cancelling exactly.
     options = {"num_warps": task.warps, "num_stages": task.stages, "enable_fp_fusion": False}
     kernel = _run_body.run(*arguments, grid=grid, warmup=warmup, **options)
     if kernel is not None and not warmup:
-        launch.compiled.append(kernel)
+        launch.compiled.append(kernel.__getitem__(grid))  # a future forwards only this spelling
 
 
 def _name(specialisation: Any) -> str:

@@ -86,7 +86,7 @@ class Launch(NamedTuple):
     plans: tuple[Numbers, ...]  # only one if all the layers are alike
     slots: tuple[Numbers, ...]
     layers: tuple[int, ...]
-    compiled: list[triton.compiler.CompiledKernel]  # once it has run
+    compiled: list[Callable[..., None]]  # the kernel on its grid, once it has run
 
 
 class Schedule(NamedTuple, Generic[Outputs]):

@@ -1,6 +1,8 @@
 """The paths that only compiled code has: wide accesses, pipelines and tensor cores."""
 
+import gc
 import re
+import time
 from unittest import mock
 
 import pytest
@@ -251,3 +253,15 @@ def test_layers_of_one_form_and_of_different_sizes_share_a_launch():
     layers = [call("vid-channel", (2, c, side, side), BF16) for c, side in [(32, 9), (64, 7)]]
     names, *arguments = map(list, zip(*layers, strict=True))
     check(names[0], *arguments, dtype=BF16, per_layer=True)
+
+
+@pytest.mark.emulator
+def test_compiling_side_by_side_survives_finalizers(launches, monkeypatch, tmp_path):
+    """A collection that runs Python code lets another thread into `ast.parse`."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    gc.callbacks.append(lambda *_: time.sleep(1e-3))
+    try:
+        check(*call("attention", (2, 3, 5), torch.float64), dtype=torch.float64, p=5)
+    finally:
+        gc.callbacks.pop()
+    assert gc.isenabled()
