@@ -12,6 +12,7 @@ CONTRACT, VID, KD, GRAM = (
     "tests/contract",
     *(f"tests/losses/test_{name}.py" for name in ("vid", "kd", "gram")),
 )
+VALUES = "tests/contract/test_values.py"
 EMULATED = "tests/kernels/test_compiled_values.py"
 VARIANTS = "tests/kernels/test_variants.py"
 
@@ -36,9 +37,9 @@ MUTANTS = {
             "32-bit offsets for a batch",
             "not rows or rows[0] == 0",
             "False",
-            CONTRACT,
+            VALUES,
         ),
-        ("32-bit offsets in a sample", "reach < 2**30", "True", CONTRACT),
+        ("32-bit offsets in a sample", "reach < 2**30", "True", VALUES),
         ("alignment by the batch", "length //= batch", "pass", VARIANTS),
     ],
     "kernels/vid/kernel.py": [
