@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Generic, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -221,6 +222,7 @@ def without_classes(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
 def _coefficient(value: Any, name: str, logits: Tensor) -> tuple[Tensor | None, float]:
     """A value that may change at each step: as a tensor beside the logits, or else as a number."""
     above = 0 if name == "temperature" else -1e30
+    value = value.item() if isinstance(value, np.generic) else value
     is_number = type(value) is float or isinstance(value, Real)
     if not is_number:
         value = torch.as_tensor(value)
