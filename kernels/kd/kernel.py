@@ -83,7 +83,7 @@ def _logits(window: tl.tuple, weight: tl.tensor, plan: Plan, inputs: Inputs) -> 
     wanted = live if plan.student.ROW_VECTOR <= 1 else None
     student = tiles.load(inputs.student, plan.student, window, wanted, -maths.INF).to(weight.dtype)
     teacher = tiles.load(inputs.teacher, plan.teacher, window, wanted, -maths.INF).to(weight.dtype)
-    if plan.student.ROW_VECTOR > 1 and plan.weight is not None:
+    if plan.student.ROW_VECTOR > 1 and inputs.weight is not None:
         student, teacher = tl.where(live, student, -maths.INF), tl.where(live, teacher, -maths.INF)
     return student, teacher
 
@@ -127,7 +127,7 @@ def _first_pass(
             drift += _row_sum(tl.where(q == 0, 0.0, q * growth))
         s_sum = s_sum * s_rescale + _row_sum(maths.exp(student - s_top, inv_temperature))
         t_sum = t_sum * t_rescale + _row_sum(q)
-        if plan.labels is not None:
+        if inputs.labels is not None:
             plain_sum = plain_sum * maths.exp(s_old - s_top) + _row_sum(maths.exp(student - s_top))
     empty = (s_sum == 0) & (t_sum == 0)
     s_sum, t_sum = tl.where(empty, 1.0, s_sum), tl.where(empty, 1.0, t_sum)
@@ -173,11 +173,11 @@ def _rows(
     temperature = _number(tensors.inputs.temperature, tensors.temperature, DTYPE)
     temperature = tl.where(temperature > 0, temperature, maths.NAN)
     weight = (rows < plan.size[0])[:, None].to(DTYPE)
-    if plan.weight is not None:
+    if tensors.inputs.weight is not None:
         weight = tiles.load(tensors.inputs.weight, plan.weight, column).to(DTYPE)
     soft = weight * temperature * _number(tensors.inputs.kd_weight, tensors.kd_weight, DTYPE)
     soft *= one_pass.mean_scale(plan.scale, tensors.total_weight)
-    if plan.labels is not None:
+    if tensors.inputs.labels is not None:
         label = tiles.load(tensors.inputs.labels, plan.labels, column).to(tl.int64)
         labelled = (weight != 0) & (label != plan.ignore_index)
         hard = weight * _number(tensors.inputs.ce_weight, tensors.ce_weight, DTYPE)
@@ -195,7 +195,7 @@ def _rows(
         share, prob_diff, _, _ = _compare(student, teacher, norms)
         divergence += _row_sum(share)
         grad = prob_diff * (soft * upstream)
-        if plan.labels is not None:
+        if tensors.inputs.labels is not None:
             chosen = window[1][None, :] == label.to(plan.INDEX)
             picked += _row_sum(tl.where(chosen, student, 0.0))
             plain = maths.exp(student - norms.student_max) * (1 / norms.plain_sum)
@@ -213,10 +213,10 @@ def _rows(
             tiles.store(tensors.teacher_grad, plan.teacher_grad, window, grad, write)
 
     loss = divergence * soft * temperature
-    if plan.labels is not None:
+    if tensors.inputs.labels is not None:
         entropy = (norms.student_max - picked) + tl.log(norms.plain_sum)
         loss += tl.where(labelled, entropy * hard, 0.0)
-    if plan.unreduced is not None:
+    if tensors.unreduced is not None:
         tiles.store(tensors.unreduced, plan.unreduced, column, loss)
     return loss
 

@@ -69,7 +69,7 @@ class View(NamedTuple):
     """
 
     rows: Axis | None
-    cols: Axis | None
+    cols: Axis | None  # Triton 3.6 fails at `view is None` if an axis is None: test the pointer
     ROW_VECTOR: int
     COL_VECTOR: int
     BATCH_ROWS: bool  # the rows start with the batch, whose offset is always taken in 64 bits

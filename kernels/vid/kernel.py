@@ -93,7 +93,7 @@ def _tile(
     d_mean = (mean - target) * precision
     loss = tl.fma(mean - target, d_mean, log_var)
     d_var = tl.fma(-d_mean, d_mean, precision) * slope
-    if views.weight is not None:
+    if tensors.weight is not None:
         weight = tiles.load(tensors.weight, views.weight, window).to(factor.dtype)
         loss, d_var = _weighted(loss, weight), _weighted(d_var, weight)
         d_mean = _weighted(d_mean, weight)
@@ -127,7 +127,7 @@ def _band(
         loss, d_var = _tile(window, variance, gradient, plan.views, tensors)
         present = tiles.inside(plan.views.mean, window)
         losses += tiles.fold(tl.where(present, loss, 0.0), plan.views.mean)
-        d_var_sums += tl.where(present, d_var, 0.0)
+        d_var_sums = tl.where(present, d_var_sums + d_var, d_var_sums)  # spares registers
     if plan.shared is not None and work.phase != one_pass.BACKWARD:
         _store_pieces(band, block, tl.sum(d_var_sums, 0), plan.shared, work)
     return losses
