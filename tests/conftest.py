@@ -23,7 +23,10 @@ import kdkernels
 from kdkernels.cli import accuracy
 from kdkernels.core import backends
 from kdkernels.kernels.runtime import one_pass
-from tools import emulator, traffic
+from tools import emulator, quick_interpreter, traffic
+
+if INTERPRETED:
+    quick_interpreter.turn(on=True)
 
 settings.register_profile(
     "seeded",

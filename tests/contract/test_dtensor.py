@@ -10,12 +10,14 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 import kdkernels
 from tests.contract.losses import LOSSES, inputs, remade, true_gradients
 from tests.support import DEVICE, assert_near
+from tools import quick_interpreter
 
 
 def run_rank(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
+    quick_interpreter.turn(on=DEVICE == "cpu")
     for loss in LOSSES.values():
         arguments = remade(torch.Tensor.cpu, loss.make())
         for name, axis in [("torch", 0), ("triton" if DEVICE == "cpu" else "torch", 1)]:

@@ -4,6 +4,10 @@ import triton
 import triton.language as tl
 
 from kdkernels import functional
+from kdkernels.kernels.runtime import one_pass, tuning
+from tests.contract.losses import fused_losses, gradients
+from tests.support import assert_same_bits
+from tools import quick_interpreter
 
 pytestmark = pytest.mark.interpreter
 
@@ -36,3 +40,21 @@ def test_the_bounds_check_catches_an_overrun():
     _read[(1,)](torch.ones(4), 4)
     with pytest.raises(Exception, match="out-of-bounds load"):
         _read[(1,)](torch.ones(3), 4)
+
+
+@fused_losses
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_the_shortcuts_change_no_bit(loss, dtype, kernels):
+    arguments = loss.make(dtype)
+
+    def results(on):
+        quick_interpreter.turn(on)
+        one_pass.guess_table.cache_clear()
+        with tuning.force(loss.settings):
+            value = loss(*arguments)
+            return [value, *gradients(value, arguments, 3)]
+
+    try:
+        assert_same_bits(results(on=False), results(on=True))
+    finally:
+        quick_interpreter.turn(on=True)
