@@ -81,8 +81,10 @@ def matmul(
     ids=str,
 )
 def test_matmul(target, case):
+    rows, cols, _ = case[1]  # a 2 by 2 grid, whose last tiles have 16 rows and 16 columns
+    size = {} if len(case) == 6 else {"size": (rows + 16, cols + 16, 176)}
     with emulate(target):
-        assert matmul(*case) < (1e-15 if case[0] == F64 else 1.5e-6)
+        assert matmul(*case, **size) < (1e-15 if case[0] == F64 else 1.5e-6)
 
 
 @triton.jit
