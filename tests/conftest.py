@@ -4,8 +4,18 @@ With KDKERNELS_EMULATE=sm_90 they run that card's compiled code on the emulator.
 made here, for the whole process, because Triton reads TRITON_INTERPRET when it is imported.
 """
 
+import atexit
 import contextlib
+import functools
+import gc
 import os
+
+# Spare the collections and page faults. The variables reach the workers and every other child,
+# where they make glibc keep freed memory.
+gc.set_threshold(100_000)
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**28))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
+os.environ["OMP_NUM_THREADS"] = "1"  # idle threads of torch's and of NumPy's would spin
 
 EMULATED = os.environ.get("KDKERNELS_EMULATE")
 if EMULATED:
@@ -23,6 +33,7 @@ import kdkernels
 from kdkernels.cli import accuracy
 from kdkernels.core import backends
 from kdkernels.kernels.runtime import one_pass
+from tests.support import CHILDREN
 from tools import emulator, quick_interpreter, traffic
 
 if INTERPRETED:
@@ -48,10 +59,30 @@ _UNMET = {
 }
 
 
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # A worker has reported by then, and taking torch's modules apart would take seconds.
+        atexit.register(os._exit, 0)
+
+
 def pytest_runtest_setup(item):
     for marker, unmet in _UNMET.items():
         if unmet and item.get_closest_marker(marker):
             pytest.skip(f"needs {marker}")
+
+
+def _with_room(function):
+    return function()
+
+
+# CPython maps its stack in chunks of 16 KiB, anew each time that a call crosses a chunk's end.
+# A frame just over 512 KiB gets a chunk of 1 MiB, and the calls above it fit in the rest.
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**16)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    item.runtest = functools.partial(_with_room, item.runtest)
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +93,13 @@ def launches():
     checked = traffic.check_bounds() if INTERPRETED else contextlib.nullcontext()
     with accuracy.full_precision(), emulator.card(EMULATED) if EMULATED else checked as made:
         yield made
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_children():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(CHILDREN), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture

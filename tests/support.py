@@ -10,6 +10,7 @@ import torch
 from kdkernels.cli import accuracy
 
 ROOT = Path(__file__).parents[1]
+CHILDREN = ROOT / "tests/children"  # goes on the path of each child process
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [torch.float32, *HALVES]
@@ -99,7 +100,7 @@ def python(*arguments, cwd, path=ROOT):
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=cwd,
-        env=environment | {"PYTHONPATH": str(path)},
+        env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, [str(path), str(CHILDREN)]))},
         capture_output=True,
         text=True,
     )

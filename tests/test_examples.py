@@ -7,14 +7,15 @@ import sys
 import pytest
 import torch
 
-from tests.support import DEVICE, ROOT
+from tests.support import CHILDREN, DEVICE, ROOT
 
-transformers, torchvision = map(pytest.importorskip, ["transformers", "torchvision"])
-bert, images = map(pytest.importorskip, ["examples.bert", "examples.images"])
+# The libraries take seconds to import, so one worker does it, and not while it collects.
+pytestmark = pytest.mark.xdist_group("libraries")
 
 
 @pytest.fixture
 def options(tmp_path):
+    torchvision, _ = map(pytest.importorskip, ["torchvision", "examples.images"])
     for split in ("train", "val"):
         for name in ("cat", "dog"):
             (tmp_path / split / name).mkdir(parents=True)
@@ -33,6 +34,7 @@ def run(main, monkeypatch, *arguments):
 
 @pytest.mark.parametrize("recipe", ["vid", "gram"])
 def test_a_run_killed_while_saving_resumes(recipe, options, tmp_path, monkeypatch):
+    images = pytest.importorskip("examples.images")
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     run(images.main, monkeypatch, recipe, *options, "--out", whole)
     save = torch.save
@@ -65,14 +67,17 @@ def test_under_torchrun(options, tmp_path):
         "--nproc-per-node=2",
     ]
     command = [*launcher, ROOT / "examples/images.py", "gram", *options, f"--out={tmp_path}"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {
+        "PYTHONPATH": f"{ROOT}{os.pathsep}{CHILDREN}",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     subprocess.run(command, check=True, env=environment, timeout=300)
-    torchvision.models.mobilenet_v2(num_classes=2).load_state_dict(
-        torch.load(tmp_path / "student.pt")
-    )
+    models = pytest.importorskip("torchvision.models")
+    models.mobilenet_v2(num_classes=2).load_state_dict(torch.load(tmp_path / "student.pt"))
 
 
 def test_bert(tmp_path, monkeypatch, capsys):
+    transformers, bert = map(pytest.importorskip, ["transformers", "examples.bert"])
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
     transformers.BertTokenizer(vocab={word: k for k, word in enumerate(words)}).save_pretrained(
         tmp_path

@@ -259,9 +259,12 @@ def test_layers_of_one_form_and_of_different_sizes_share_a_launch():
 def test_compiling_side_by_side_survives_finalizers(launches, monkeypatch, tmp_path):
     """A collection that runs Python code lets another thread into `ast.parse`."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    thresholds = gc.get_threshold()
+    gc.set_threshold(700)  # Python 3.11's own, which conftest.py raises
     gc.callbacks.append(lambda *_: time.sleep(1e-3))
     try:
         check(*call("attention", (2, 3, 5), torch.float64), dtype=torch.float64, p=5)
     finally:
         gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
     assert gc.isenabled()

@@ -101,6 +101,7 @@ def test_torch_compile_makes_one_graph_for_all_steps(backend):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.xdist_group("libraries")
 def test_lightning(tmp_path):
     lightning = pytest.importorskip("lightning")
 

@@ -99,6 +99,7 @@ def test_a_later_in_place_relu_does_not_change_a_tap():
     assert tapped.min() < 0
 
 
+@pytest.mark.xdist_group("libraries")
 def test_timm_and_torchvision_with_1280_channels_against_512():
     timm, models = map(pytest.importorskip, ["timm", "torchvision.models"])
     teacher, student = (
@@ -127,6 +128,7 @@ def bert(width):
     return transformers.BertForMaskedLM(config).to(DEVICE)
 
 
+@pytest.mark.xdist_group("libraries")
 def test_hugging_face_outputs_keywords_and_padding():
     transformers = pytest.importorskip("transformers")
     ids = torch.randint(20, (2, 6), device=DEVICE)
