@@ -31,13 +31,18 @@ class Tensors(NamedTuple):
     ce_weight: tl.tuple
 
 
-class Plan(NamedTuple):
+class Views(NamedTuple):
     student: View
     teacher: View
+    student_grad: View
+    teacher_grad: View
+
+
+class Plan(NamedTuple):
+    views: Views
+    edges: Views  # for a long row's unaligned ends
     labels: View | None
     weight: View | None
-    student_grad: View | None
-    teacher_grad: View | None
     unreduced: View | None
     size: tuple[int, int]
     programs: int
@@ -47,10 +52,23 @@ class Plan(NamedTuple):
     guess: one_pass.Guess | None
     ROWS: int
     COLS: int
+    LANES: int  # running sums of a row. With one for each thread, its loop needs no barrier
     STAGES: int
+    PEELED: bool  # those ends are read apart, so that the rest takes wide loads
     FITS: bool  # a row fits one tile, and stays in registers between the passes
     REFINE: bool  # float32 inputs can be close enough for the normalisers to cancel
     INDEX: tl.dtype
+
+
+class Sums(NamedTuple):
+    """Each lane's largest logits, and its sums of exponentials below those."""
+
+    student_max: tl.tensor
+    teacher_max: tl.tensor
+    student: tl.tensor
+    teacher: tl.tensor
+    plain: tl.tensor  # the student's at temperature 1
+    drift: tl.tensor  # student - teacher, in a form that keeps its digits while it is small
 
 
 class Softmaxes(NamedTuple):
@@ -60,9 +78,16 @@ class Softmaxes(NamedTuple):
     teacher_max: tl.tensor
     student_sum: tl.tensor
     teacher_sum: tl.tensor
-    plain_sum: tl.tensor  # the student's at temperature 1
+    plain_sum: tl.tensor
     log_ratio: tl.tensor  # of the two sums
     inv_temperature: tl.tensor
+
+
+class Tile(NamedTuple):
+    student: tl.tensor
+    teacher: tl.tensor
+    window: tl.tuple
+    classes: tl.tensor
 
 
 @triton.jit
@@ -77,82 +102,179 @@ def _expm1(u: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _logits(window: tl.tuple, weight: tl.tensor, plan: Plan, inputs: Inputs) -> tl.tuple:
+def _load(window: tl.tuple, origin: tl.tensor, weight: tl.tensor, views: Views, x: Inputs) -> Tile:
     """A row of weight 0 comes back as -inf, unread unless that would narrow the loads."""
     live = weight != 0
-    wanted = live if plan.student.ROW_VECTOR <= 1 else None
-    student = tiles.load(inputs.student, plan.student, window, wanted, -maths.INF).to(weight.dtype)
-    teacher = tiles.load(inputs.teacher, plan.teacher, window, wanted, -maths.INF).to(weight.dtype)
-    if plan.student.ROW_VECTOR > 1 and inputs.weight is not None:
+    wanted = live if views.student.ROW_VECTOR <= 1 else None
+    student = tiles.load(x.student, views.student, window, wanted, -maths.INF).to(weight.dtype)
+    teacher = tiles.load(x.teacher, views.teacher, window, wanted, -maths.INF).to(weight.dtype)
+    if views.student.ROW_VECTOR > 1 and x.weight is not None:
         student, teacher = tl.where(live, student, -maths.INF), tl.where(live, teacher, -maths.INF)
-    return student, teacher
+    return Tile(student, teacher, window, (window[1] - origin).to(tl.int32)[None, :])
 
 
 @triton.jit
-def _row_sum(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(tile, 1, keep_dims=True)
+def _along_rows(
+    STEP: tl.constexpr, state: tl.tuple, given: tl.tuple, at: tl.tuple, plan: Plan, tensors: Tensors
+) -> tl.tuple:
+    """Pass `state` through `STEP` for each tile of the rows."""
+    rows, weight, held = at
+    if plan.FITS:
+        state = STEP(state, given, held, plan.views, plan, tensors)
+    else:
+        origin, first, stop = 0, 0, plan.size[1]
+        if plan.PEELED:  # the views are flat, so the columns count from the first row
+            WIDTH: tl.constexpr = plan.views.student.COL_VECTOR
+            origin = tl.sum(rows).to(tl.int64) * plan.size[1]
+            end, lane = origin + plan.size[1], tl.arange(0, plan.LANES)
+            first, stop = tl.cdiv(origin, WIDTH) * WIDTH, end // WIDTH * WIDTH
+            ends = tl.where(origin + lane < first, origin + lane, stop + lane - (first - origin))
+            tile = _load((rows, ends, (1, end)), origin, weight, plan.edges, tensors.inputs)
+            state = STEP(state, given, tile, plan.edges, plan, tensors)
+        blocks = tl.cdiv(stop - first, plan.COLS).to(tl.int32)
+        for block in tl.range(blocks, num_stages=plan.STAGES):
+            # The end of the row is the most likely to be in the cache still after the first pass.
+            cols = tiles.span(block if STEP == _add else blocks - 1 - block, plan.COLS, plan.INDEX)
+            window = rows, first + cols, (plan.size[0], stop)
+            wide = _load(window, origin, weight, plan.views, tensors.inputs)
+            state = STEP(state, given, wide, plan.views, plan, tensors)
+    return state
 
 
 @triton.jit
-def _raise_max(old: tl.tensor, logits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return the running maximum, and the same with 0 while all has been -inf."""
-    new = tl.maximum(old, tl.max(logits, 1, keep_dims=True))
-    return new, tl.where(new == -maths.INF, 0.0, new)
+def _by_lane(tile: tl.tensor, views: Views, LANES: tl.constexpr) -> tl.tensor:
+    """As [row, load, lane, neighbour], which is how the threads already hold it."""
+    EACH: tl.constexpr = tile.shape[1] // LANES
+    WIDTH: tl.constexpr = min(max(views.student.COL_VECTOR, 1), EACH)
+    return tl.reshape(tile, (tile.shape[0], EACH // WIDTH, LANES, WIDTH))
 
 
 @triton.jit
-def _first_pass(
-    rows: tl.tensor, weight: tl.tensor, inv_temperature: tl.tensor, plan: Plan, inputs: Inputs
-) -> tuple[Softmaxes, tl.tensor, tl.tensor]:
-    """Return the rows' normalisers, and their last tiles."""
-    zero = tl.zeros((plan.ROWS, 1), weight.dtype)
-    s_max, t_max, s_top, t_top = zero - maths.INF, zero - maths.INF, zero, zero
-    s_sum, t_sum, plain_sum, drift = zero, zero, zero, zero
-    student = tl.zeros((plan.ROWS, plan.COLS), weight.dtype)
-    teacher, blocks = student, 1 if plan.FITS else tl.cdiv(plan.size[1], plan.COLS)
-    for block in tl.range(blocks, num_stages=plan.STAGES):
-        window = rows, tiles.span(block, plan.COLS, plan.INDEX), plan.size
-        student, teacher = _logits(window, weight, plan, inputs)
-        s_old, t_old, old_lead = s_max, t_max, s_top - t_top
-        s_max, s_top = _raise_max(s_max, student)
-        t_max, t_top = _raise_max(t_max, teacher)
-        s_rescale = maths.exp(s_old - s_top, inv_temperature)
-        t_rescale = maths.exp(t_old - t_top, inv_temperature)
-        q = maths.exp(teacher - t_top, inv_temperature)
-        if plan.REFINE:
-            # The same value as s_sum - t_sum, which keeps its digits while it is small.
-            moved = _expm1((old_lead - (s_top - t_top)) * inv_temperature)
-            drift = tl.where(t_sum == 0, 0.0, (drift + (drift + t_sum) * moved) * t_rescale)
-            growth = _expm1((student - teacher - (s_top - t_top)) * inv_temperature)
-            drift += _row_sum(tl.where(q == 0, 0.0, q * growth))
-        s_sum = s_sum * s_rescale + _row_sum(maths.exp(student - s_top, inv_temperature))
-        t_sum = t_sum * t_rescale + _row_sum(q)
-        if inputs.labels is not None:
-            plain_sum = plain_sum * maths.exp(s_old - s_top) + _row_sum(maths.exp(student - s_top))
+def _lane_sum(tile: tl.tensor, views: Views, LANES: tl.constexpr) -> tl.tensor:
+    if LANES == 1:
+        return _row_sum(tile)
+    else:
+        return tl.sum(tl.sum(_by_lane(tile, views, LANES), 3), 1)
+
+
+@triton.jit
+def _raise_max(old: tl.tensor, tile: tl.tensor, views: Views) -> tuple[tl.tensor, tl.tensor]:
+    """Return each lane's running maximum, and the same for each logit, with 0 for -inf."""
+    if old.shape[1] == 1:
+        new = tl.maximum(old, tl.max(tile, 1, keep_dims=True))
+        return new, _finite(new)
+    else:
+        lanes = _by_lane(tile, views, old.shape[1])
+        new = tl.maximum(old, tl.max(tl.max(lanes, 3), 1))
+        return new, _finite(new)[:, None, :, None].broadcast_to(lanes.shape).reshape(tile.shape)
+
+
+@triton.jit
+def _row_sum(lanes: tl.tensor) -> tl.tensor:
+    return tl.sum(lanes, 1, keep_dims=True)
+
+
+@triton.jit
+def _finite(largest: tl.tensor) -> tl.tensor:
+    return tl.where(largest == -maths.INF, 0.0, largest)
+
+
+@triton.jit
+def _below(sums: Sums, s_max: tl.tensor, t_max: tl.tensor, rate: tl.tensor) -> Sums:
+    """The same sums, taken below larger maxima."""
+    s_top, t_top = _finite(s_max), _finite(t_max)
+    s_fall, t_rescale = sums.student_max - s_top, maths.exp(sums.teacher_max - t_top, rate)
+    moved = _expm1((_finite(sums.student_max) - _finite(sums.teacher_max) - (s_top - t_top)) * rate)
+    drift = (sums.drift + (sums.drift + sums.teacher) * moved) * t_rescale
+    student, plain = sums.student * maths.exp(s_fall, rate), sums.plain * maths.exp(s_fall)
+    drift = tl.where(sums.teacher == 0, 0.0, drift)
+    return Sums(s_max, t_max, student, sums.teacher * t_rescale, plain, drift)
+
+
+@triton.jit
+def _add(
+    sums: Sums, rate: tl.tensor, tile: Tile, views: Views, plan: Plan, tensors: Tensors
+) -> Sums:
+    s_max, s_top = _raise_max(sums.student_max, tile.student, views)
+    t_max, t_top = _raise_max(sums.teacher_max, tile.teacher, views)
+    sums, q = _below(sums, s_max, t_max, rate), maths.exp(tile.teacher - t_top, rate)
+    growth = q * _expm1((tile.student - tile.teacher - (s_top - t_top)) * rate)
+    # The compiler drops the sums that nothing goes on to use.
+    return Sums(
+        s_max,
+        t_max,
+        sums.student + _lane_sum(maths.exp(tile.student - s_top, rate), views, plan.LANES),
+        sums.teacher + _lane_sum(q, views, plan.LANES),
+        sums.plain + _lane_sum(maths.exp(tile.student - s_top), views, plan.LANES),
+        sums.drift + _lane_sum(tl.where(q == 0, 0.0, growth), views, plan.LANES),
+    )
+
+
+@triton.jit
+def _softmaxes(at: tl.tuple, rate: tl.tensor, plan: Plan, tensors: Tensors) -> Softmaxes:
+    zero = tl.zeros((plan.ROWS, plan.LANES), rate.dtype)
+    sums = Sums(zero - maths.INF, zero - maths.INF, zero, zero, zero, zero)
+    sums = _along_rows(_add, sums, rate, at, plan, tensors)
+    s_max = tl.max(sums.student_max, 1, keep_dims=True)
+    t_max = tl.max(sums.teacher_max, 1, keep_dims=True)
+    if plan.LANES > 1:
+        sums = _below(sums, s_max + zero, t_max + zero, rate)
+    s_sum, t_sum = _row_sum(sums.student), _row_sum(sums.teacher)
     empty = (s_sum == 0) & (t_sum == 0)
     s_sum, t_sum = tl.where(empty, 1.0, s_sum), tl.where(empty, 1.0, t_sum)
     # Compiled, x / x need not be 1.
     log_ratio = tl.where(s_sum == t_sum, 0.0, tl.log(s_sum / t_sum))
     if plan.REFINE:
-        refined = maths.log1p(drift / t_sum)
+        refined = maths.log1p(_row_sum(sums.drift) / t_sum)
         agree = (tl.abs(log_ratio) < 0.25) & (tl.abs(refined - log_ratio) < 2e-6)
         log_ratio = tl.where(agree, refined, log_ratio)
-    norms = Softmaxes(s_top, t_top, s_sum, t_sum, plain_sum, log_ratio, inv_temperature)
-    return norms, student, teacher
+    plain = _row_sum(sums.plain)
+    return Softmaxes(_finite(s_max), _finite(t_max), s_sum, t_sum, plain, log_ratio, rate)
 
 
 @triton.jit
-def _compare(student: tl.tensor, teacher: tl.tensor, norms: Softmaxes) -> tl.tuple:
+def _compare(tile: Tile, norms: Softmaxes) -> tl.tuple:
     """Return each class's share of the divergence, r - q, q and q u."""
-    r = maths.exp(student - norms.student_max, norms.inv_temperature) * (1 / norms.student_sum)
-    q = maths.exp(teacher - norms.teacher_max, norms.inv_temperature) * (1 / norms.teacher_sum)
-    gap = student - teacher - (norms.student_max - norms.teacher_max)
-    u = tl.fma(gap, norms.inv_temperature, -norms.log_ratio)
+    rate = norms.inv_temperature
+    r = maths.exp(tile.student - norms.student_max, rate) * (1 / norms.student_sum)
+    q = maths.exp(tile.teacher - norms.teacher_max, rate) * (1 / norms.teacher_sum)
+    gap = tile.student - tile.teacher - (norms.student_max - norms.teacher_max)
+    u = tl.fma(gap, rate, -norms.log_ratio)
     near = tl.abs(u) < _NEAR
     linear = tl.where(q == 0, 0.0, q * u)
     curved = q * _remainder(u)
     prob_diff = tl.where(near, linear + curved, r - q)
     return tl.where(near, curved, prob_diff - linear), prob_diff, q, linear
+
+
+@triton.jit
+def _student_step(
+    state: tl.tuple, given: tl.tuple, tile: Tile, views: Views, plan: Plan, tensors: Tensors
+) -> tl.tuple:
+    """Write the student's gradient. Add to the divergence, and to the label's logit."""
+    divergence, picked = state
+    norms, soft, hard, label, labelled, write = given
+    share, prob_diff, _, _ = _compare(tile, norms)
+    grad = prob_diff * soft
+    if tensors.inputs.labels is not None:
+        chosen = tile.classes == label
+        picked += _lane_sum(tl.where(chosen, tile.student, 0.0), views, plan.LANES)
+        plain = maths.exp(tile.student - norms.student_max) * (1 / norms.plain_sum)
+        grad += tl.where(labelled, tl.where(chosen, plain - 1, plain) * hard, 0.0)
+    if tensors.student_grad is not None:
+        tiles.store(tensors.student_grad, views.student_grad, tile.window, grad, write)
+    return divergence + _lane_sum(share, views, plan.LANES), picked
+
+
+@triton.jit
+def _teacher_step(
+    divergence: tl.tensor, given: tl.tuple, tile: Tile, views: Views, plan: Plan, tensors: Tensors
+) -> tl.tensor:
+    norms, soft, write = given
+    _, _, q, linear = _compare(tile, norms)
+    grad = tl.fma(q, divergence, linear) * -soft
+    tiles.store(tensors.teacher_grad, views.teacher_grad, tile.window, grad, write)
+    return divergence
 
 
 @triton.jit
@@ -177,44 +299,30 @@ def _rows(
         weight = tiles.load(tensors.inputs.weight, plan.weight, column).to(DTYPE)
     soft = weight * temperature * _number(tensors.inputs.kd_weight, tensors.kd_weight, DTYPE)
     soft *= one_pass.mean_scale(plan.scale, tensors.total_weight)
+    hard, label, labelled = soft, soft, soft  # unused without labels
     if tensors.inputs.labels is not None:
         label = tiles.load(tensors.inputs.labels, plan.labels, column).to(tl.int64)
         labelled = (weight != 0) & (label != plan.ignore_index)
         hard = weight * _number(tensors.inputs.ce_weight, tensors.ce_weight, DTYPE)
         hard *= one_pass.mean_scale(tl.full((), 1, DTYPE), tensors.labelled_weight)
         hard = tl.where((label >= 0) & (label < plan.size[1]), hard, maths.NAN)
+        label = label.to(tl.int32)
 
-    norms, student, teacher = _first_pass(rows, weight, 1 / temperature, plan, tensors.inputs)
-    blocks = 1 if plan.FITS else tl.cdiv(plan.size[1], plan.COLS)
-    divergence, picked = tl.zeros((plan.ROWS, 1), DTYPE), tl.zeros((plan.ROWS, 1), DTYPE)
-    for block in tl.range(blocks, num_stages=plan.STAGES):
-        # Backwards, since the end of the row is the most likely to be in the cache still.
-        window = rows, tiles.span(blocks - 1 - block, plan.COLS, plan.INDEX), plan.size
-        if not plan.FITS:
-            student, teacher = _logits(window, weight, plan, tensors.inputs)
-        share, prob_diff, _, _ = _compare(student, teacher, norms)
-        divergence += _row_sum(share)
-        grad = prob_diff * (soft * upstream)
-        if tensors.inputs.labels is not None:
-            chosen = window[1][None, :] == label.to(plan.INDEX)
-            picked += _row_sum(tl.where(chosen, student, 0.0))
-            plain = maths.exp(student - norms.student_max) * (1 / norms.plain_sum)
-            grad += tl.where(labelled, tl.where(chosen, plain - 1, plain) * (hard * upstream), 0.0)
-        if plan.student_grad is not None:
-            tiles.store(tensors.student_grad, plan.student_grad, window, grad, write)
-
-    if plan.teacher_grad is not None:
-        for block in range(blocks):
-            window = rows, tiles.span(block, plan.COLS, plan.INDEX), plan.size
-            if not plan.FITS:
-                student, teacher = _logits(window, weight, plan, tensors.inputs)
-            _, _, q, linear = _compare(student, teacher, norms)
-            grad = tl.fma(q, divergence, linear) * (soft * -upstream)
-            tiles.store(tensors.teacher_grad, plan.teacher_grad, window, grad, write)
+    held = weight
+    if plan.FITS:
+        window = rows, tiles.span(0, plan.COLS, plan.INDEX), plan.size
+        held = _load(window, 0, weight, plan.views, tensors.inputs)
+    at, zero = (rows, weight, held), tl.zeros((plan.ROWS, plan.LANES), DTYPE)
+    norms = _softmaxes(at, 1 / temperature, plan, tensors)
+    given = norms, soft * upstream, hard * upstream, label, labelled, write
+    divergence, picked = _along_rows(_student_step, (zero, zero), given, at, plan, tensors)
+    divergence = _row_sum(divergence)
+    if tensors.teacher_grad is not None:
+        _along_rows(_teacher_step, divergence, (norms, soft * upstream, write), at, plan, tensors)
 
     loss = divergence * soft * temperature
     if tensors.inputs.labels is not None:
-        entropy = (norms.student_max - picked) + tl.log(norms.plain_sum)
+        entropy = (norms.student_max - _row_sum(picked)) + tl.log(norms.plain_sum)
         loss += tl.where(labelled, entropy * hard, 0.0)
     if tensors.unreduced is not None:
         tiles.store(tensors.unreduced, plan.unreduced, column, loss)

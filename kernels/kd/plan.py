@@ -49,7 +49,7 @@ def _plan_layer(request: Request[Inputs[Layout], Options]) -> LayerPlan[_Outputs
     row_shape, row_dims = without_classes(student.shape, dim), [d - (d > dim) for d in rows]
 
     def matrix(layout: Layout) -> View:
-        # A vocabulary never changes, so a further width costs no variant. BERT's allows 2.
+        # The classes never change, so a further width costs no variant.
         return view(layout, rows, [dim], widths=(8, 4, 2, 1))
 
     def column(layout: Layout) -> View:
@@ -60,24 +60,32 @@ def _plan_layer(request: Request[Inputs[Layout], Options]) -> LayerPlan[_Outputs
     if reduction == "none":
         unreduced = Layout(row_shape, without_classes(student.strides, dim), request.dtype).dense()
     outputs = student_grad, teacher_grad, _ = student.gradient(), teacher.gradient(), unreduced
+    arrays = student, teacher, student_grad or student, teacher_grad or teacher
+    views = edges = kernel.Views._make(map(matrix, arrays))
     itemsize = max(student.dtype.itemsize, teacher.dtype.itemsize)
     # Wider elements, narrow loads and further outputs all take registers.
     spare_registers = itemsize == 2 and logits.vector_width() > 1 and not teacher_grad
     widest = settings.class_tile // (1 if spare_registers else max(itemsize // 2, 2))
     cols = min(power_of_two(classes), 32 if logits.ROW_VECTOR else widest)
     tile = max(widest // (2 if logits.ROW_VECTOR else 4), cols)
+    warps, lanes, peeled = settings.warps * (1 + (2 * tile >= widest)), 1, False
+    if classes > cols and not logits.ROW_VECTOR:
+        warps, width = settings.long_row_warps, 16 // itemsize
+        tile = cols = min(settings.long_row_tile * 2 // itemsize, power_of_two(classes) // 2)
+        lanes = min(32 * warps, cols // width)
+        dense = all([(each.rows, each.cols) == ((classes,), (1,)) for each in views])
+        if peeled := dense and logits.COL_VECTOR < width and lanes >= 2 * width:
+            views, edges = (kernel.Views(*[View(None, (1,), 0, n, False)] * 4) for n in (width, 1))
     programs = one_pass.share_out(cdiv(height, tile // cols), settings.programs)
     guess = one_pass.plan_guess((bool(teacher_grad), reduction, classes), scratch.take(programs))
     repeats = height // (layer.weight.numel() if layer.weight else 1)
     columns = [each.expand(row_shape) for each in (layer.labels, layer.weight) if each]
     indices = index_type(rows, student, teacher), index_type(row_dims, *columns)
     plan = kernel.Plan(
-        student=logits,
-        teacher=matrix(teacher),
+        views,
+        edges,
         labels=layer.labels and column(layer.labels),
         weight=layer.weight and column(layer.weight),
-        student_grad=student_grad and matrix(student_grad),
-        teacher_grad=teacher_grad and matrix(teacher_grad),
         unreduced=unreduced and column(unreduced),
         size=(height, classes),
         programs=programs,
@@ -87,10 +95,12 @@ def _plan_layer(request: Request[Inputs[Layout], Options]) -> LayerPlan[_Outputs
         guess=guess if student_grad or teacher_grad else None,
         ROWS=tile // cols,
         COLS=cols,
+        LANES=lanes,
+        PEELED=peeled,
         STAGES=settings.stages if classes > cols else 1,
         FITS=classes <= cols,
         REFINE=itemsize == 4 and request.dtype == torch.float32,
         INDEX=max(indices, key=lambda each: each.primitive_bitwidth),
     )
-    task = Task(kernel.divergence, programs, plan, settings.warps * (1 + (2 * tile >= widest)))
+    task = Task(kernel.divergence, programs, plan, warps)
     return LayerPlan([task], Total(plan.losses, 1, programs), outputs)

@@ -22,7 +22,9 @@ class Settings(NamedTuple):
     tile: int = 2048  # elements in one step of a memory-bound kernel
     warps: int = 4
     stages: int = 1  # tiles in flight in such a kernel's loop
-    class_tile: int = 4096  # logits in one step over a large vocabulary
+    class_tile: int = 4096  # the longest row of logits that stays in registers
+    long_row_tile: int = 8192  # 16-bit logits in one step over a longer one
+    long_row_warps: int = 16
     gram_tile: int = 128  # side of a Gram tile for 16-bit operands
     gram_stages: int = 3
     few_samples: int = 32  # fewer do not average a rounding error out of a Gram loss

@@ -21,7 +21,9 @@ from tests.support import (
     signed,
 )
 
-SHORT_TILES = tuning.Settings(class_tile=32, multiprocessors=1, programs_per_multiprocessor=2)
+SHORT_TILES = tuning.Settings(
+    class_tile=32, long_row_tile=128, multiprocessors=1, programs_per_multiprocessor=2
+)
 
 
 def test_the_formula_on_known_numbers(backend):
@@ -40,7 +42,7 @@ def test_class_counts(shape, dtype, backend):
 
 @pytest.mark.parametrize("classes", [262_144, 2**20 + 1])
 def test_a_huge_vocabulary(classes, kernels):
-    with tuning.force(tuning.Settings(class_tile=4096 if DEVICE == "cuda" else 2**16)):
+    with tuning.force(tuning.Settings(long_row_tile=8192 if DEVICE == "cuda" else 2**17)):
         assert_accurate("kd_loss", learned(signed(1, classes) * 4), signed(1, classes) * 4)
 
 
