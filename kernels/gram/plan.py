@@ -11,6 +11,7 @@ from ..runtime.packing import Aligned
 from ..runtime.planning import LayerPlan, Request, Task
 from ..runtime.symmetric import Outputs
 from ..runtime.totals import Total
+from ..runtime.tuning import INTERPRETED
 from . import direct, exact, thin
 from .records import Factors, Operand, Operands, Output, Plan, Saved, Squares
 from .tiles import COMPARE, MEASURE
@@ -52,6 +53,7 @@ class Engine:
         self.thin = student.batched and not self.small and self.rows >= _THIN_RATIO * self.cols
         self.side = Aligned.at_least(self.cols if self.thin else self.rows)
         self.inputs = dtypes = student.layout.dtype, teacher.layout.dtype
+        self.half_inputs = max(dtypes[0].itemsize, dtypes[1].itemsize) == 2
         if student.factors is not None or request.dtype == torch.float64:
             dtypes = request.dtype, request.dtype
         elif self.thin:
@@ -71,7 +73,9 @@ class Engine:
         student, teacher = (each._replace(view=each.view.narrowed(width)) for each in self.pair)
         # TF32 is a loss of digits that half-precision inputs have not asked for.
         tf32 = self.request.tf32 and self.inputs == (torch.float32, torch.float32)
-        return Operands(student, teacher, min(step, longest_step, self.tile), tf32, self.index)
+        split = "bf16x3" if self.half_inputs and not INTERPRETED else "tf32x3"  # it has no bf16x3
+        precision = "tf32" if tf32 else split
+        return Operands(student, teacher, min(step, longest_step, self.tile), precision, self.index)
 
     def tile_for(self, length: int, width: int) -> int:
         """Only 16-bit operands with wide loads leave the registers for a large tile."""
@@ -95,7 +99,6 @@ class Engine:
         matrices = 1 if not self.thin else 3 if dtype == torch.bfloat16 else 2
         matrices *= self.student.layout.needs_grad
         size = samples * matrices * self.side**2 * dtype.itemsize // scratch.dtype.itemsize
-        half_inputs = max(self.inputs[0].itemsize, self.inputs[1].itemsize) == 2
         return Saved(
             a=self.student.scale,
             b=self.teacher.scale,
@@ -104,7 +107,7 @@ class Engine:
             tiles=tiles,
             rejected=scratch.take(samples * self.thin),
             # The loss's error is a rounding times this. These keep it within the inputs' bounds.
-            cancellation=10.0 if half else 1000.0 if half_inputs else 30.0,
+            cancellation=10.0 if half else 1000.0 if self.half_inputs else 30.0,
             underflow=self.rows * 2.0**-28 * (self.dtype == torch.float16),
             multipliers=scratch.take(size),
             side=self.side,

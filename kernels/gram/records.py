@@ -27,7 +27,7 @@ class Operands(NamedTuple):
     student: Operand
     teacher: Operand
     STEP: int  # along a product's sum
-    TF32: bool
+    PRECISION: str  # of float32 products on NVIDIA's tensor cores
     INDEX: tl.dtype
     KEEP_ROUNDING: bool = False  # too few samples to average out D's rounding to bfloat16
     ONE_TILE: bool = False  # the thin form's two sides are the same columns

@@ -79,7 +79,7 @@ def features(pointer: tl.tensor, operand: Operand, where: tl.tuple, work: Work) 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, plan: Plan) -> tl.tensor:
     PLAIN: tl.constexpr = a.dtype != tl.float32 or (maths.COMPILED and is_hip())
-    PRECISION: tl.constexpr = "ieee" if PLAIN else "tf32" if plan.operands.TF32 else "tf32x3"
+    PRECISION: tl.constexpr = "ieee" if PLAIN else plan.operands.PRECISION
     return tl.dot(a, b, sums, input_precision=PRECISION, out_dtype=sums.dtype)
 
 
