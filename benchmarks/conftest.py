@@ -32,6 +32,7 @@ def measure(benchmark: Any, pytestconfig: pytest.Config) -> Callable[..., None]:
     def run(steps: Sequence[timing.Step], graph: bool = False, **row: Any) -> None:
         if pytestconfig.getoption("warm"):
             steps[0]()
+            torch.cuda.empty_cache()  # other processes are warming beside this one
             return
         timed = timing.round_of(steps, graph)
         rounds = min(max(int(0.3 / timing.seconds(timed)), 5), 30)

@@ -20,7 +20,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             names += [f"{name} compile" for name in ("eager", "bmm") if name in names][
                 : 1 + (case.loss == "nst")
             ]
-        if timing.DEVICE == "cuda" and not metafunc.config.getoption("warm"):
+        if metafunc.config.getoption("warm"):
+            names = [name for name in names if name == "ours functional" or "compile" in name]
+        elif timing.DEVICE == "cuda":
             names += [
                 f"{name} graph" for name in names if name == "ours functional" or "compile" in name
             ]

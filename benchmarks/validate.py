@@ -36,8 +36,7 @@ def stages(folder: Path, tiny: bool) -> list[Stage]:
 
     def timed(name: str, *options: str) -> list[Stage]:
         options = "benchmarks", "--benchmark-quiet", f"--results={folder / 'speed.jsonl'}", *options
-        # Four at a time leave each room for eager PyTorch's largest temporaries.
-        warm = tests(f"compile for {name}", *options, "--warm", workers=4, preparation=True)
+        warm = tests(f"compile for {name}", *options, "--warm", preparation=True)
         return [*[warm] * (not tiny), tests(name, *options, workers=1)]
 
     check, on_gpu = "tests/cli/test_check.py", "tests/contract/test_on_gpu.py"

@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from torch import Tensor, nn
 
-from ..core import Job, Loss, NoOptions
+from ..core import Job, Kernels, Loss, NoOptions, T
 from ..core.arguments import POOL_ADVICE, mismatch
 from ..core.layouts import with_grad_layout
 from ..core.maths import matrices, mean
@@ -17,14 +17,14 @@ from .products import product
 Layers = Sequence[Tensor]
 
 
-class Inputs(NamedTuple):
-    student: Tensor
-    teacher: Tensor
-    next_student: Tensor
-    next_teacher: Tensor
+class Inputs(NamedTuple, Generic[T]):
+    student: T
+    teacher: T
+    next_student: T
+    next_teacher: T
 
 
-def formula(layer: Inputs, options: NoOptions) -> Tensor:
+def formula(layer: Inputs[Tensor], options: NoOptions) -> Tensor:
     def flow(first: Tensor, second: Tensor) -> Tensor:
         first, second = matrices(first), matrices(second)
         return product(first, second) / max(first.shape[2], 1)
@@ -33,11 +33,17 @@ def formula(layer: Inputs, options: NoOptions) -> Tensor:
     return mean((student - flow(layer.teacher, layer.next_teacher)) ** 2)
 
 
-def portable(layer: Inputs, options: NoOptions) -> Tensor:
+def portable(layer: Inputs[Tensor], options: NoOptions) -> Tensor:
     return formula(Inputs(*[with_grad_layout(each) for each in layer]), options)
 
 
-FSP = Loss("fsp", Inputs, NoOptions, formula, portable, features=Inputs._fields)
+def _kernels() -> Kernels[Inputs[Tensor], NoOptions]:
+    from ..kernels.gram.fsp import Call
+
+    return Call
+
+
+FSP = Loss("fsp", Inputs, NoOptions, formula, portable, _kernels, Inputs._fields, tensor_cores=True)
 
 
 @FSP.function

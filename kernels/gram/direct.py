@@ -18,17 +18,17 @@ def multiply(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> No
     if plan.saved is None or plan.squares.splits > 0:
         g.store_parts(place, grams, plan, work)
     else:
-        _use(place, grams, plan, work)
+        use(place, grams, plan, work)
 
 
 @triton.jit
 def add_parts(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> None:
     place = g.place_of(program, plan.squares)
-    _use(place, g.added_parts(place, plan.squares, work, 2), plan, work)
+    use(place, g.added_parts(place, plan.squares, work, 2), plan, work)
 
 
 @triton.jit
-def _use(place: g.Place, grams: tl.tuple, plan: Plan, work: Work) -> None:
+def use(place: g.Place, grams: tl.tuple, plan: Plan, work: Work) -> None:
     """Take a tile of each Gram into their norms, or into the loss and the multiplier."""
     if plan.saved.NORMALISED and work.phase == g.MEASURE:
         s, t = grams
@@ -48,13 +48,23 @@ def _use(place: g.Place, grams: tl.tuple, plan: Plan, work: Work) -> None:
 
 @triton.jit
 def gradient(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> None:
-    sample, rows, cols = g.output_tile(program, plan.output, plan.operands.INDEX)
+    multiply_back(program, plan, tensors.student, tensors.product, work)
+
+
+@triton.jit
+def multiply_back(
+    index: tl.tensor, plan: Plan, features: tl.tensor, grad: tl.tensor, work: Work
+) -> None:
+    """One tile of the multiplier times the features."""
+    sample, rows, cols = g.output_tile(index, plan.output, plan.operands.INDEX)
     scale, start = g.fp16_scale(sample, plan.saved, work), g.multiplier(sample, 0, plan.saved, work)
     product = tl.zeros((plan.output.ROWS, plan.output.COLS), work.scratch.dtype.element_ty)
     for step in range(tl.cdiv(plan.operands.student.size[0], plan.operands.STEP)):
         inner = span(step, plan.operands.STEP, plan.operands.INDEX)
         left = g.load_square(start, rows, inner, plan.saved.side)
-        right = g.features(tensors.student, plan.operands.student, (sample, inner, cols), work)
+        if plan.operands.student.factors is not None and plan.operands.student.factors.LATE:
+            left *= g.factors_at(inner, sample, plan.operands.student, work)[None, :]
+        right = g.features(features, plan.operands.student, (sample, inner, cols), work)
         product = g.dot(g.to_operand_dtype(left, scale, right.dtype), right, product, plan)
     scales = g.scales_of(sample, plan.saved, work).a, scale
-    g.store_gradient((sample, rows, cols), product, scales, plan, tensors, work)
+    g.store_gradient((sample, rows, cols), product, scales, plan, grad, work)

@@ -51,4 +51,6 @@ def gradient(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> No
             left = g.error_tile(grams, scales, plan.saved)[1]
             right = g.features(tensors.student, plan.operands.student, (sample, inner, cols), work)
             product = g.dot(g.to_operand_dtype(left, scale, right.dtype), right, product, plan)
-        g.store_gradient((sample, rows, cols), product, (scales.a, scale), plan, tensors, work)
+        g.store_gradient(
+            (sample, rows, cols), product, (scales.a, scale), plan, tensors.product, work
+        )

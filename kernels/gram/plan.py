@@ -1,5 +1,6 @@
 """Chooses the Gram engine's form, tiles and splits for one layer."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from ..runtime.symmetric import Outputs
 from ..runtime.totals import Total
 from ..runtime.tuning import INTERPRETED
 from . import direct, exact, thin
-from .records import Factors, Operand, Operands, Output, Plan, Saved, Squares
+from .records import UNUSED, Factors, Operand, Operands, Output, Plan, Saved, Squares
 from .tiles import COMPARE, MEASURE
 
 # The thin form makes four products where the direct one makes two, and its backward three to one.
@@ -36,31 +37,47 @@ class Matrices(NamedTuple):
         layout, stride = self.layout, self.layout.strides[0] * self.batched
         size = layout.size(self.rows), layout.size(self.cols)
         matrix = view(layout, self.rows, self.cols, stride)
-        return Operand(matrix, stride, size, self.factors, element_type(dtype))
+        return Operand(matrix, stride, size, self.factors or UNUSED, element_type(dtype))
 
 
 class Engine:
     """The choices for one layer, and the parts of plans that follow from them."""
 
-    def __init__(self, student: Matrices, teacher: Matrices, request: Request[Any, Any]) -> None:
+    def __init__(
+        self,
+        student: Matrices,
+        teacher: Matrices,
+        request: Request[Any, Any],
+        right: tuple[Matrices, ...] = (),
+    ) -> None:
+        """`right` has the two models' right factors, if the products are no Grams."""
         self.student, self.teacher, self.request = student, teacher, request
+        layouts = [each.layout for each in (student, teacher, *right)]
         self.samples = student.layout.shape[0] if student.batched else 1
         self.rows = student.layout.size(student.rows)
         self.cols = max(student.layout.size(student.cols), teacher.layout.size(teacher.cols))
+        self.right_rows = right[0].layout.size(right[0].rows) if right else 0
         # A small layer gives up the thin form and large tiles, to share its neighbours' launch.
-        widest = request.settings.gram_tile
-        self.small = self.rows <= 2 * widest and self.rows * self.cols <= 8 * widest**2
-        self.thin = student.batched and not self.small and self.rows >= _THIN_RATIO * self.cols
-        self.side = Aligned.at_least(self.cols if self.thin else self.rows)
-        self.inputs = dtypes = student.layout.dtype, teacher.layout.dtype
-        self.half_inputs = max(dtypes[0].itemsize, dtypes[1].itemsize) == 2
-        if student.factors is not None or request.dtype == torch.float64:
+        widest, longer = request.settings.gram_tile, max(self.rows, self.right_rows)
+        self.small = longer <= 2 * widest and longer * self.cols <= 8 * widest**2
+        few_columns = self.rows >= _THIN_RATIO * self.cols
+        self.thin = student.batched and few_columns and not (self.small or right)
+        self.side = Aligned.at_least(self.cols if self.thin else longer)
+        self.inputs = {each.dtype for each in layouts}
+        self.half_inputs = max([each.itemsize for each in self.inputs]) == 2
+        dtypes, factors = (student.layout.dtype, teacher.layout.dtype), student.factors
+        # Only bfloat16 has the range for a multiplier that holds the factors.
+        if factors and not (factors.AXIS or self.thin) and self.inputs == {torch.bfloat16}:
+            student, teacher = (
+                x._replace(factors=x.factors and x.factors._replace(LATE=True))
+                for x in (student, teacher)
+            )
+        elif factors or request.dtype == torch.float64:
             dtypes = request.dtype, request.dtype
-        elif self.thin:
-            dtypes = (torch.promote_types(*dtypes),) * 2
+        elif self.thin or right:
+            dtypes = (functools.reduce(torch.promote_types, self.inputs),) * 2
         self.dtype, self.itemsize = dtypes[0], max(dtypes[0].itemsize, dtypes[1].itemsize)
-        index = index_type([0], student.layout, teacher.layout)
-        self.index = tl.int64 if self.side**2 >= 2**30 else index
+        self.index = tl.int64 if self.side**2 >= 2**30 else index_type([0], *layouts)
         self.tile = min(widest, 32 if self.itemsize == 8 else 64)
         self.pair = student.operand(dtypes[0]), teacher.operand(dtypes[1])
         # One vector width for both models: their alignments would multiply the variants.
@@ -72,7 +89,7 @@ class Engine:
         step = min(step, 32) if width == 1 and self.side > self.tile else step
         student, teacher = (each._replace(view=each.view.narrowed(width)) for each in self.pair)
         # TF32 is a loss of digits that half-precision inputs have not asked for.
-        tf32 = self.request.tf32 and self.inputs == (torch.float32, torch.float32)
+        tf32 = self.request.tf32 and self.inputs == {torch.float32}
         split = "bf16x3" if self.half_inputs and not INTERPRETED else "tf32x3"  # it has no bf16x3
         precision = "tf32" if tf32 else split
         return Operands(student, teacher, min(step, longest_step, self.tile), precision, self.index)
@@ -82,22 +99,32 @@ class Engine:
         large = self.itemsize == 2 and width > 1 and length > self.tile and not self.small
         return self.request.settings.gram_tile if large else self.tile
 
-    def squares(self, store: bool) -> Squares:
+    def _tiled(self, squares: Squares, tile: int) -> Squares:
+        down = cdiv(self.rows, tile) if self.right_rows else None
+        tiles = down * cdiv(self.right_rows, tile) if down else _upper_tiles(self.side, tile)
+        return squares._replace(tiles=tiles, down=down, TILE=tile)
+
+    def squares(self, store: bool, width: int) -> Squares:
         """Tile the products. With `store` they go to the parts even if the sum is not split."""
         settings, length = self.request.settings, self.rows if self.thin else self.cols
-        tile = self.tile if self.thin else self.tile_for(self.side, self.width)
-        tiles, splits = _upper_tiles(self.side, tile), int(store)
-        if self.samples * tiles < settings.multiprocessors and length > settings.split_above:
-            wanted = cdiv(settings.multiprocessors, self.samples * tiles)
+        tile = self.tile if self.thin else self.tile_for(self.side, width)
+        squares = self._tiled(Squares(self.side, 0, 0, 0, None, tile, self.index), tile)
+        programs, splits = self.samples * squares.tiles, int(store)
+        if programs < settings.multiprocessors and length > settings.split_above:
+            wanted = cdiv(settings.multiprocessors, programs)
             splits = min(wanted, cdiv(length, settings.split_above // 8), _MOST_SPLITS)
         size = self.samples * splits * (4 if self.thin else 2) * self.side**2
-        return Squares(self.side, tiles, self.request.parts.take(size), splits, tile, self.index)
+        return squares._replace(parts=self.request.parts.take(size), splits=splits)
 
-    def saved(self, tiles: int, shares: int, loss_scale: float, normalised: bool) -> Saved:
+    def adding(self, squares: Squares) -> Squares:
+        """Adding the parts takes no tensor cores, and is quicker in more and smaller programs."""
+        return self._tiled(squares, self.tile) if squares.splits else squares
+
+    def saved(
+        self, tiles: int, shares: int, loss_scale: float, normalised: bool, matrices: int
+    ) -> Saved:
         scratch, samples, half = self.request.scratch, self.samples, self.itemsize == 2
         dtype = torch.bfloat16 if self.dtype == torch.bfloat16 else self.request.dtype
-        matrices = 1 if not self.thin else 3 if dtype == torch.bfloat16 else 2
-        matrices *= self.student.layout.needs_grad
         size = samples * matrices * self.side**2 * dtype.itemsize // scratch.dtype.itemsize
         return Saved(
             a=self.student.scale,
@@ -142,14 +169,15 @@ class Engine:
         """Plan `scale` times the sum of ‖E‖², or the mean of the normalised ‖E‖."""
         settings, form, width = self.request.settings, thin if self.thin else direct, self.width
         # For long rows, storing the Grams between the phases moves less than forming them again.
-        squares = adding = self.squares(store=normalised and self.cols >= 4 * self.rows)
-        if squares.splits:
-            # Adding the parts takes no tensor cores, and is quicker in more and smaller programs.
-            adding = squares._replace(TILE=self.tile, tiles=_upper_tiles(self.side, self.tile))
+        squares = self.squares(normalised and self.cols >= 4 * self.rows, width)
+        adding = self.adding(squares)
         # The exact form has a quarter of the usual programs, since they mostly find nothing to do.
         exact_tiles = _upper_tiles(self.rows, self.tile)
         shares = min(exact_tiles, cdiv(settings.programs // 4, self.samples))
-        saved = self.saved(adding.tiles, shares if self.thin else adding.tiles, scale, normalised)
+        matrices = 1 if not self.thin else 3 if self.dtype == torch.bfloat16 else 2
+        matrices *= self.student.layout.needs_grad
+        results = shares if self.thin else adding.tiles
+        saved = self.saved(adding.tiles, results, scale, normalised, matrices)
         operands, short = self.operands(width), self.operands(width, 32 if self.thin else 64)
         if self.thin:
             keep = self.dtype == torch.bfloat16 and self.samples < settings.few_samples

@@ -6,6 +6,8 @@ import triton.language as tl
 
 from ..runtime.layout import View
 
+UNUSED: Any = None
+
 
 class Factors(NamedTuple):
     """What each row or each column is multiplied by as it is loaded."""
@@ -13,13 +15,14 @@ class Factors(NamedTuple):
     start: int  # [sample, row or column]
     AXIS: int = 1
     MASKED: bool = False  # a factor may be 0, and then hides even NaN
+    LATE: bool = False  # a row's is applied to the products, so the operands keep their 16 bits
 
 
 class Operand(NamedTuple):
     view: View
     sample_stride: int
     size: tuple[int, int]
-    factors: Factors | None
+    factors: Factors  # or UNUSED
     DTYPE: tl.dtype  # on the tensor cores
 
 
@@ -40,6 +43,7 @@ class Squares(NamedTuple):
     tiles: int
     parts: int  # products over slices of a long sum: [sample, split, product, side, side]
     splits: int  # 0 if the products are used where they are formed
+    down: int | None  # tiles, if the matrices are rectangles and all their tiles are formed
     TILE: int
     INDEX: tl.dtype
 
@@ -76,9 +80,6 @@ class Output(NamedTuple):
     tiles: int  # of a sample
     ROWS: int
     COLS: int
-
-
-UNUSED: Any = None
 
 
 class Plan(NamedTuple):

@@ -45,7 +45,7 @@ class Call(Symmetric[NoOptions]):
         layouts, scratch = (request.layer.student, request.layer.teacher), request.scratch
         s, t = (Matrices(x, [0], [dim for dim in x.order() if dim], batched=False) for x in layouts)
         engine, grad = Engine(s, t, request), s.layout.gradient()
-        squares, operands = engine.squares(store=True), engine.operands(engine.width)
+        squares, operands = engine.squares(True, engine.width), engine.operands(engine.width)
         samples, square, splits = engine.rows, squares.side**2, squares.splits
         results, slopes = scratch.take(2 * samples), scratch.take(square * bool(grad))
         rows = unit_distance.Plan(
@@ -60,7 +60,8 @@ class Call(Symmetric[NoOptions]):
             floor=UNIT_FLOOR,
         )
         multiply = engine.task(direct.multiply, squares.tiles * splits, Plan(operands, squares))
-        saved = engine.saved(squares.tiles, samples, 1.0, False)._replace(peaks=results + samples)
+        saved = engine.saved(squares.tiles, samples, 1.0, False, int(bool(grad)))
+        saved = saved._replace(peaks=results + samples)
         output = engine.output(1.0, engine.width)
         backward = [
             engine.task(symmetrise, squares.tiles, _Symmetrise(squares, saved, slopes, samples)),

@@ -144,4 +144,4 @@ def gradient(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> No
             right = g.load_square(start, inner, cols, plan.saved.side)
             right = g.to_operand_dtype(right, scale, teacher.dtype)
             product = g.dot(difference if k == 0 else teacher, right, product, plan)
-    g.store_gradient((sample, rows, cols), product, (scales.a, scale), plan, tensors, work)
+    g.store_gradient((sample, rows, cols), product, (scales.a, scale), plan, tensors.product, work)

@@ -29,6 +29,7 @@ class Place(NamedTuple):
     tile: tl.tensor
     i: tl.tensor
     j: tl.tensor
+    mirrored: tl.tensor  # it stands for tile (j, i) too
 
 
 class Scales(NamedTuple):
@@ -41,11 +42,16 @@ class Scales(NamedTuple):
 def place_of(program: tl.tensor, squares: Squares, splits: tl.tensor = 1) -> Place:
     """Tiles go (0, 0), (0, 1), (1, 1), ... A slice's are neighbours, to share its loads."""
     index, tile = program // squares.tiles, program % squares.tiles
-    j = ((tl.sqrt(8.0 * tile + 2) - 1) / 2).to(tl.int32)
-    j -= (j * (j + 1) // 2 > tile).to(tl.int32)
-    j += ((j + 1) * (j + 2) // 2 <= tile).to(tl.int32)
+    if squares.down is None:
+        j = ((tl.sqrt(8.0 * tile + 2) - 1) / 2).to(tl.int32)
+        j -= (j * (j + 1) // 2 > tile).to(tl.int32)
+        j += ((j + 1) * (j + 2) // 2 <= tile).to(tl.int32)
+        i = tile - j * (j + 1) // 2
+    else:
+        i, j = tile % squares.down, tile // squares.down
     sample, split = (index // splits).to(tl.int64), (index % splits).to(tl.int32)
-    return Place(sample, split, tl.cast(splits, tl.int32), tile, tile - j * (j + 1) // 2, j)
+    mirrored = (i != j) & (squares.down is None)
+    return Place(sample, split, tl.cast(splits, tl.int32), tile, i, j, mirrored)
 
 
 @triton.jit
@@ -61,18 +67,24 @@ def _sample_of(pointer: tl.tensor, operand: Operand, sample: tl.tensor) -> tl.te
 
 
 @triton.jit
+def factors_at(index: tl.tensor, sample: tl.tensor, operand: Operand, work: Work) -> tl.tensor:
+    length = operand.size[operand.factors.AXIS]
+    pointers = work.scratch + operand.factors.start + sample * length + index
+    return tl.load(pointers, mask=index < length, other=0.0)
+
+
+@triton.jit
 def features(pointer: tl.tensor, operand: Operand, where: tl.tuple, work: Work) -> tl.tensor:
     sample, rows, cols = where
     pointer = _sample_of(pointer, operand, sample)
     tile = tiles.load(pointer, operand.view, (rows, cols, operand.size)).to(operand.DTYPE)
     if operand.factors is not None:
         AXIS: tl.constexpr = operand.factors.AXIS
-        index, length = cols if AXIS else rows, operand.size[AXIS]
-        pointers = work.scratch + operand.factors.start + sample * length + index
-        factors = tl.expand_dims(tl.load(pointers, mask=index < length, other=0.0), 1 - AXIS)
-        tile *= factors
+        factors = factors_at(cols if AXIS else rows, sample, operand, work).expand_dims(1 - AXIS)
+        if not operand.factors.LATE:
+            tile *= factors
         if operand.factors.MASKED:
-            tile = tl.where(factors == 0, 0.0, tile)
+            tile = tl.where(factors == 0, tl.zeros_like(tile), tile)
     return tile
 
 
@@ -86,20 +98,26 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, plan: Plan) -> tl.tensor:
 @triton.jit
 def grams(where: tl.tuple, plan: Plan, tensors: Tensors, work: Work) -> tl.tuple:
     """A tile of S Sᵀ and of T Tᵀ, for a sample, two spans of rows and a slice of the columns."""
-    student = _gram(tensors.student, plan.operands.student, where, plan, work)
-    return student, _gram(tensors.teacher, plan.operands.teacher, where, plan, work)
+    s, t = (tensors.student, tensors.student), (tensors.teacher, tensors.teacher)
+    student = product(s, plan.operands.student, plan.operands.student, where, plan, work)
+    return student, product(t, plan.operands.teacher, plan.operands.teacher, where, plan, work)
 
 
 @triton.jit
-def _gram(pointer: tl.tensor, side: Operand, where: tl.tuple, plan: Plan, work: Work) -> tl.tensor:
+def product(
+    pointers: tl.tuple, left: Operand, right: Operand, where: tl.tuple, plan: Plan, work: Work
+) -> tl.tensor:
     sample, down, across, split, splits = where
     sums = tl.zeros((down.shape[0], across.shape[0]), work.scratch.dtype.element_ty)
-    first, stop = tiles.slice_of(split, splits, tl.cdiv(side.size[1], plan.operands.STEP))
+    first, stop = tiles.slice_of(split, splits, tl.cdiv(left.size[1], plan.operands.STEP))
     for step in range(first, stop):
         cols = tiles.span(step, plan.operands.STEP, plan.operands.INDEX)
-        left = features(pointer, side, (sample, down, cols), work)
-        right = features(pointer, side, (sample, across, cols), work)
-        sums = dot(left, tl.trans(right), sums, plan)
+        a = features(pointers[0], left, (sample, down, cols), work)
+        b = features(pointers[1], right, (sample, across, cols), work)
+        sums = dot(a, tl.trans(b), sums, plan)
+    if left.factors is not None and left.factors.LATE:
+        sums *= factors_at(down, sample, left, work)[:, None]
+        sums *= factors_at(across, sample, right, work)[None, :]
     return sums
 
 
@@ -114,13 +132,20 @@ def load_square(start: tl.tensor, down: tl.tensor, across: tl.tensor, side: tl.t
 def store_square(
     start: tl.tensor, place: Place, tile: tl.tensor, mirror: tl.tensor, squares: Squares
 ) -> None:
-    """Store tile (i, j), and the transpose of `mirror`, if given, as tile (j, i)."""
+    """Store tile (i, j), and the transpose of `mirror`, if given, as tile (j, i).
+
+    A rectangle's transpose is the matrix after it.
+    """
     rows, cols = spans(place, squares)
     down, across, side = rows[:, None], cols[None, :], tl.cast(squares.side, squares.INDEX)
     inside = (down < side) & (across < side)
     tl.store(start + down * side + across, tile, mask=inside)
     if mirror is not None:
-        tl.store(start + across * side + down, mirror, mask=inside & (place.i != place.j))
+        if squares.down is None:
+            inside &= place.mirrored
+        else:
+            start += squares.side * squares.side
+        tl.store(start + across * side + down, mirror, mask=inside)
 
 
 @triton.jit
@@ -155,7 +180,7 @@ def multiplier(sample: tl.tensor, which: tl.tensor, saved: Saved, work: Work) ->
 @triton.jit
 def symmetric_sum(tile: tl.tensor, place: Place) -> tl.tensor:
     """The sum of a symmetric matrix's tile and of its mirror image."""
-    return tl.sum(tile) * tl.where(place.i == place.j, 1.0, 2.0)
+    return tl.sum(tile) * tl.where(place.mirrored, 2.0, 1.0)
 
 
 @triton.jit
@@ -245,7 +270,7 @@ def to_operand_dtype(tile: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> 
 
 @triton.jit
 def store_gradient(
-    where: tl.tuple, product: tl.tensor, scales: tl.tuple, plan: Plan, tensors: Tensors, work: Work
+    where: tl.tuple, product: tl.tensor, scales: tl.tuple, plan: Plan, grad: tl.tensor, work: Work
 ) -> None:
     """`scales` are a, and the `fp16_scale` that the product was taken with."""
     sample, rows, cols = where
@@ -257,5 +282,5 @@ def store_gradient(
     if plan.saved.FLOAT16:
         product *= 1 / scales[1]
     product *= factor * tl.load(work.upstream)
-    pointer = _sample_of(tensors.product, plan.output.product, sample)
+    pointer = _sample_of(grad, plan.output.product, sample)
     tiles.store(pointer, plan.output.product.view, (rows, cols, plan.output.product.size), product)

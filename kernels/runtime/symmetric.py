@@ -5,7 +5,7 @@ second call with the roles swapped.
 """
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import triton.language as tl
 from torch import Tensor
@@ -28,15 +28,17 @@ class Tensors(NamedTuple):
 
 class Outputs(NamedTuple):
     grad: Layout | None
-    product: Layout | None = None  # if it is not the gradient
+    other: Layout | None = None  # a second output: backward's product, or another gradient
 
 
 class Symmetric(Launcher[Outputs], Generic[Options]):
+    ROLES: tuple[tuple[str, str], ...] = (("student", "teacher"),)  # the inputs that can swap
+
     @staticmethod
-    def plan_layer(request: Request[Pair[Layout], Options]) -> LayerPlan[Outputs]:
+    def plan_layer(request: Request[Any, Options]) -> LayerPlan[Outputs]:
         raise NotImplementedError
 
-    def __init__(self, layers: Sequence[Pair[Tensor]], setup: Setup[Options]) -> None:
+    def __init__(self, layers: Sequence[Any], setup: Setup[Options]) -> None:
         super().__init__(self.plan_layer, layers, setup)
         self.layers = layers
 
@@ -50,21 +52,27 @@ class Symmetric(Launcher[Outputs], Generic[Options]):
         parts = self.scratch.new_empty(size, dtype=dtype) if size else self.scratch
         self.run(self.schedule.forward, self.layers, Work(self.scratch, parts))
 
-    def gradients(self, upstream: Tensor) -> list[Pair[Tensor | None]]:
-        students, needs = self._student_gradients(upstream), by_layer(Pair, self.setup.needs)
-        if not any([each.teacher for each in needs]):
-            return [Pair(each, None) for each in students]
-        swapped = [Pair(each.teacher, each.student, each.weight) for each in self.layers]
-        flat = tuple([needed for each in needs for needed in (each.teacher, False, False)])
-        mirror = type(self)(swapped, self.setup._replace(needs=flat))
+    def gradients(self, upstream: Tensor) -> Sequence[Any]:
+        grads = self.student_gradients(upstream)
+        if sum(self.setup.needs) == sum([x is not None for layer in grads for x in layer]):
+            return grads
+        wanted = map(self._swapped, by_layer(type(self.layers[0]), self.setup.needs))
+        unwanted = {teacher: False for _, teacher in self.ROLES}
+        needs = tuple([need for layer in wanted for need in layer._replace(**unwanted)])
+        mirror = type(self)(list(map(self._swapped, self.layers)), self.setup._replace(needs=needs))
         mirror.prepare(upstream)
-        return list(map(Pair, students, mirror._student_gradients(upstream)))
+        both = zip(grads, mirror.student_gradients(upstream), strict=True)
+        return [own._replace(**{t: getattr(x, s) for s, t in self.ROLES}) for own, x in both]
 
-    def _student_gradients(self, upstream: Tensor) -> list[Tensor | None]:
+    def _swapped(self, layer: Any) -> Any:
+        names = [*self.ROLES, *[pair[::-1] for pair in self.ROLES]]
+        return layer._replace(**{one: getattr(layer, other) for one, other in names})
+
+    def student_gradients(self, upstream: Tensor) -> Sequence[Any]:
         tensors = []
         for layer, outputs in zip(self.layers, self.schedule.outputs, strict=True):
             grad = outputs.grad.allocate(self.scratch) if outputs.grad else None
-            product = outputs.product.allocate(self.scratch) if outputs.product else grad
-            tensors.append(Tensors(*layer, grad, product))
+            product = outputs.other.allocate(self.scratch) if outputs.other else grad
+            tensors.append(Tensors._make([*layer, grad, product]))
         self.run(self.schedule.backward, tensors, Work(self.scratch, upstream=upstream))
-        return [each.grad for each in tensors]
+        return [Pair(each.grad, None) for each in tensors]

@@ -34,7 +34,8 @@ def _nll(s, t):
 
 
 def _flows(s, t):
-    return [s, learned(s.flip(1))], [t, t.detach().flip(1)]
+    next_s, next_t = (torch.cat([x.detach().flip(1), x.detach()[:, :1]], 1) for x in (s, t))
+    return [s, learned(next_s)], [t, next_t.requires_grad_(t.requires_grad)]
 
 
 def _more_channels(shape):
@@ -113,7 +114,7 @@ LOSSES = {
         scale_free=True,
         products=True,
     ),
-    "fsp": Loss("fsp_loss", _flows, layered=False, fused=False, products=True, batchwise=False),
+    "fsp": Loss("fsp_loss", _flows, layered=False, products=True, batchwise=False),
 }
 
 

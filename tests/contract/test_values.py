@@ -146,11 +146,11 @@ def test_nan_reaches_the_loss(loss, side, backend):
 def test_offsets_past_two_to_the_31(loss, axis, kernels):
     """The storage is never touched but for six slices. A longer stride would be a 64-bit one."""
     dense = loss.make(torch.bfloat16, (6, 6, 6, 2))
-    first, apart = dense[0], 2**29 - 2**20
+    first, apart = tensors(dense)[0], 2**29 - 2**20
     storage = torch.empty(5 * apart + first.numel(), dtype=torch.bfloat16)
     strides = [apart if dim == axis else stride for dim, stride in enumerate(first.stride())]
     far = learned(storage.as_strided(first.shape, strides).copy_(first))
-    arguments = (far, *dense[1:])
+    arguments = tree_map(lambda x: far if x is first else x, dense)
     assert_near(gradients(loss(*arguments), arguments), true_gradients(loss, dense), 8e-3)
 
 

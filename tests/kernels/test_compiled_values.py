@@ -46,6 +46,12 @@ def call(loss, shape, dtype, layout="contiguous", gap=None):
     if loss == "vid-channel":
         per_channel = signed(shape[1], *(1,) * (student.ndim - 2)).requires_grad_()
         return "vid_loss", student, per_channel, teacher
+    if loss == "fsp":
+        wider = [
+            arrange(torch.cat([x.detach(), x.detach()[:, :8]], 1).flip(1))
+            for x in (student, teacher)
+        ]
+        return "fsp_loss", [student, wider[0].requires_grad_()], [teacher, wider[1]]
     if loss == "nll":
         return "gaussian_nll_loss", student, teacher, arrange(noise.abs() + 0.5).requires_grad_()
     name = {"vid-packed": "packed_vid", "attention": "attention_transfer"}.get(loss, loss)
@@ -74,6 +80,7 @@ SHAPES = {
     "gram-attention thin": (2, 264, 3, 8),
     "nst": (2, 24, 5, 8),
     "patch-gram": (2, 24, 5, 8),
+    "fsp": (2, 64, 5, 8),
 }
 
 
@@ -137,6 +144,8 @@ def test_layers_of_different_forms_share_launches(loss):
         ("gram", (1, 1024, 14, 14), F16, "contiguous"),
         ("nst", (1, 64, 56, 56), F16, "channels_last"),
         ("nst", (1, 1024, 14, 14), BF16, "contiguous"),
+        ("patch-gram", (1, 1024, 14, 14), BF16, "contiguous"),
+        ("fsp", (1, 256, 56, 56), BF16, "channels_last"),
         ("similarity", (8, 1024, 14, 14), BF16, "contiguous"),
         ("kd", (8, 30522), BF16, "contiguous"),
         ("kd", (8, 30522), F32, "contiguous"),
@@ -166,7 +175,8 @@ def test_zero_at_the_teacher(loss, dtype):
     name, student, teacher = call(loss.split()[0], SHAPES[loss], dtype, gap=0)
     value = getattr(functional, name)(student, teacher, **{"dim": 1} if loss == "kd" else {})
     value.backward()
-    assert (value.item(), student.grad.abs().max().item()) == (0, 0)
+    grad = (student[0] if loss == "fsp" else student).grad
+    assert (value.item(), grad.abs().max().item()) == (0, 0)
 
 
 @pytest.mark.parametrize("loss", ["gram", "gram-attention"])
@@ -209,12 +219,13 @@ def test_kd_with_every_option(classes):
 LIKE_REAL = [
     ("vid", (1, 256, 16, 16), (256, 56, 56), BF16, "contiguous"),
     ("vid-channel", (2, 64, 7, 7), (2048, 7, 7), BF16, "contiguous"),
-    ("kd", (1, 4106), (30522,), BF16, "contiguous"),
+    ("kd", (1, 8202), (30522,), BF16, "contiguous"),
     ("attention", (1, 256, 14, 14), (1024, 14, 14), BF16, "contiguous"),
     ("gram-attention", (1, 128, 1088), (256, 3136), BF16, "contiguous"),
     ("gram", (1, 2048, 7, 7), (2048, 7, 7), F16, "channels_last"),
     ("gram", (1, 272, 2, 34), (1024, 14, 14), BF16, "contiguous"),
     ("nst", (1, 16, 136), (64, 256), BF16, "contiguous"),
+    ("fsp", (1, 16, 72), (64, 256), BF16, "contiguous"),
     ("similarity", (8, 8, 16), (32, 1024), BF16, "contiguous"),
 ]
 
