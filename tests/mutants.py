@@ -48,12 +48,13 @@ MUTANTS = {
         ("a missing softplus slope", "precision) * slope", "precision)", CONTRACT),
     ],
     "kernels/kd/kernel.py": [
-        ("a sum not rescaled", "t_sum = t_sum * t_rescale +", "t_sum = t_sum +", KD),
+        ("a sum not rescaled", "sums.teacher * t_rescale,", "sums.teacher,", KD),
         ("0 times -inf", "tl.where(q == 0, 0.0, q * u)", "q * u", KD),
+        ("a row's ends left out", "if plan.PEELED:", "if plan.PEELED and STEP == _add:", KD),
         ("x / x taken for 1", "s_sum == t_sum, 0.0", "s_sum < 0, 0.0", EMULATED),
     ],
     "kernels/gram/tiles.py": [
-        ("mirror tiles not counted", "tl.where(place.i == place.j, 1.0, 2.0)", "1.0", GRAM),
+        ("mirror tiles not counted", "tl.where(place.mirrored, 2.0, 1.0)", "1.0", GRAM),
         ("float16 not scaled", "16384.0 / tl.maximum(largest, 1e-30)", "1.0 + 0 * largest", GRAM),
     ],
     "kernels/gram/thin.py": [

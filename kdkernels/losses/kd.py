@@ -269,11 +269,12 @@ def kd_loss(
     kd_weight: Number = 1.0,
     ce_weight: Number = 1.0,
     ignore_index: int = -100,
+    binary: bool = False,
 ) -> Job[Inputs[Tensor], Options]:
     """`kd_weight * T**2 * KL(teacher, student)`, plus `ce_weight * cross_entropy` given labels.
 
     `dim` is the class axis. `weight` and `labels` have one value for each row of classes.
-    The cross-entropy's mean is over the labelled rows.
+    The cross-entropy's mean is over the labelled rows. With `binary`, each logit is a row of two.
     """
     if not (isinstance(student_logits, Tensor) and isinstance(teacher_logits, Tensor)):
         raise TypeError("kd_loss takes two tensors of logits. For a model output, pass `.logits`.")
@@ -283,11 +284,16 @@ def kd_loss(
     if shape != teacher.shape:
         advice = "both need the same samples and classes; slice a padded vocabulary"
         raise arguments.mismatch("student_logits", student, "teacher_logits", teacher, advice)
+    if binary:
+        if isinstance(weight, Tensor) and 0 < weight.ndim == len(shape) - 1:
+            weight = weight.unsqueeze(class_axis(shape, dim))
+        student, teacher = F.pad(student[..., None], (1, 0)), F.pad(teacher[..., None], (1, 0))
+        shape, dim = student.shape, -1
     dim, ignore_index = class_axis(shape, dim), int(ignore_index)
     if shape[dim] == 1:
         raise ValueError(
             f"logits of shape {tuple(shape)} have one class on axis {dim}, and its softmax is "
-            f"always 1. For a binary logit x, pass torch.cat([x, torch.zeros_like(x)], {dim})."
+            "always 1. If each logit is a yes or no, pass binary=True."
         )
     if labels is not None:
         labels = _checked_labels(labels, student, dim, ignore_index)
@@ -339,8 +345,10 @@ class KDLoss(nn.Module):
         kd_weight: Number = 1.0,
         ce_weight: Number = 1.0,
         ignore_index: int = -100,
+        binary: bool = False,
     ) -> None:
         super().__init__()
+        self.binary = binary
         self.temperature, self.dim, self.reduction = temperature, dim, reduction
         self.kd_weight, self.ce_weight, self.ignore_index = kd_weight, ce_weight, ignore_index
 
@@ -353,7 +361,14 @@ class KDLoss(nn.Module):
     ) -> Tensor:
         names = "temperature", "dim", "reduction", "kd_weight", "ce_weight", "ignore_index"
         options = {name: getattr(self, name) for name in names}
-        return kd_loss(student_logits, teacher_logits, labels=labels, weight=weight, **options)
+        return kd_loss(
+            student_logits,
+            teacher_logits,
+            labels=labels,
+            weight=weight,
+            binary=self.binary,
+            **options,
+        )
 
 
 class DistillationLoss(nn.Module):

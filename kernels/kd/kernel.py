@@ -110,7 +110,8 @@ def _load(window: tl.tuple, origin: tl.tensor, weight: tl.tensor, views: Views, 
     teacher = tiles.load(x.teacher, views.teacher, window, wanted, -maths.INF).to(weight.dtype)
     if views.student.ROW_VECTOR > 1 and x.weight is not None:
         student, teacher = tl.where(live, student, -maths.INF), tl.where(live, teacher, -maths.INF)
-    return Tile(student, teacher, window, (window[1] - origin).to(tl.int32)[None, :])
+    classes = tl.where(window[1] < window[2][1], (window[1] - origin).to(tl.int32), -1)
+    return Tile(student, teacher, window, classes[None, :])
 
 
 @triton.jit

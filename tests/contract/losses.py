@@ -50,7 +50,6 @@ class Loss(NamedTuple):
     options: dict = {}  # noqa: RUF012
     layered: bool = True  # takes lists of layers
     zero_at_teacher: bool = True
-    fused: bool = True
     distance: Callable = lambda student, teacher: 1  # between its Grams, which sets its bounds
     least_channels: int = 1
     least_positions: int = 1  # with fewer it is identically 0
@@ -123,10 +122,9 @@ def each(condition=lambda loss: True):
     return pytest.mark.parametrize("loss", chosen.values(), ids=list(chosen))
 
 
-every_loss, fused_losses = each(), each(lambda loss: loss.fused)
+every_loss = each()
 # For a promise that is kept above the kernels, so that the Gram engine's form cannot matter.
 one_form = each(lambda loss: loss.shape == Loss._field_defaults["shape"])
-one_fused_form = each(lambda loss: loss.fused and loss.shape == Loss._field_defaults["shape"])
 
 
 def remade(change, arguments):

@@ -15,7 +15,6 @@ from tests.contract.losses import (
     gradients,
     inputs,
     one_form,
-    one_fused_form,
     tensors,
     true_gradients,
     wide,
@@ -98,7 +97,7 @@ def test_checkpointing_and_offloading(loss, how, backend):
     assert_near([x.grad for x in inputs(arguments)], true_gradients(loss, arguments, 3))
 
 
-@one_fused_form
+@one_form
 @pytest.mark.parametrize("backends", [("triton", "torch"), ("torch", "triton")])
 def test_a_backend_changed_under_a_checkpoint_is_an_error(loss, backends):
     arguments = loss.make()
@@ -179,6 +178,5 @@ def test_torch_func_is_right_or_says_that_it_is_unsupported(loss):
     stacked = tree_map(lambda x: torch.stack([x, 2 * x]), first)
     want = [loss.reference(tree_map(lambda x, k=k: x[k], stacked), *rest) for k in range(2)]
     assert_near(torch.vmap(lambda x: loss(x, *rest))(stacked), torch.stack(want))
-    if loss.fused:
-        with kdkernels.backend("triton"), pytest.raises(RuntimeError, match="unsupported"):
-            torch.func.grad(loss)(first, *rest)
+    with kdkernels.backend("triton"), pytest.raises(RuntimeError, match="unsupported"):
+        torch.func.grad(loss)(first, *rest)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 import kdkernels
 from kdkernels.core import operators
 from kdkernels.kernels.runtime import one_pass
-from tests.contract.losses import gradients, one_form, one_fused_form, true_gradients, wide
+from tests.contract.losses import gradients, one_form, true_gradients, wide
 from tests.support import (
     LAYOUTS,
     assert_near,
@@ -44,7 +44,7 @@ def test_compiles_to_one_graph(loss, name, dynamic):
     assert one_pass.guess_table.cache_info().currsize == 0
 
 
-@one_fused_form
+@one_form
 def test_opcheck(loss):
     function = getattr(kdkernels.functional, loss.name)
     record = inspect.getclosurevars(function).nonlocals["finish"].__self__

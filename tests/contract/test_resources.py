@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map
 import kdkernels
 from tests.contract.losses import (
     LOSSES,
-    fused_losses,
+    every_loss,
     gradients,
     on_meta,
-    one_fused_form,
+    one_form,
     remade,
     tensors,
 )
@@ -25,7 +25,7 @@ from tests.support import (
 from tools.traffic import count_traffic, without_launches
 
 
-@one_fused_form
+@one_form
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_no_gradient_work_without_grad_mode(loss, mode):
     arguments = on_meta(loss.make(shape=(32, 32, 32, 32)))
@@ -37,7 +37,7 @@ def test_no_gradient_work_without_grad_mode(loss, mode):
         assert_near(loss(*small), loss.reference(*small))
 
 
-@fused_losses
+@every_loss
 def test_the_host_reads_nothing_and_launches_under_the_inputs_device(loss, monkeypatch):
     """Reading a meta tensor's value raises."""
     arguments, guarded = on_meta(loss.make()), []
@@ -54,7 +54,7 @@ def test_the_host_reads_nothing_and_launches_under_the_inputs_device(loss, monke
     assert guarded == ["meta"] * traffic.launches != []
 
 
-@one_fused_form
+@one_form
 def test_many_samples_stay_on_the_grids_first_axis(loss):
     many = on_meta(loss.make())
     arguments = remade(lambda x: x.new_empty(70_000, *x.shape[1:]) if x.ndim == 4 else x, many)
@@ -95,7 +95,7 @@ def test_memory_grows_neither_with_steps_nor_with_shapes(name, unreadable):
             tracemalloc.stop()
 
 
-@fused_losses
+@every_loss
 def test_a_finished_step_holds_no_tensor(loss, kernels):
     arguments = loss.make()
     gradients(loss(*arguments), arguments)

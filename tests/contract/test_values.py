@@ -12,7 +12,6 @@ from tests.contract.losses import (
     gradients,
     inputs,
     one_form,
-    one_fused_form,
     tensors,
     true_gradients,
 )
@@ -140,7 +139,7 @@ def test_nan_reaches_the_loss(loss, side, backend):
     assert loss(*loss.arguments(learned(pair[0]), pair[1])).isnan()
 
 
-@one_fused_form
+@one_form
 @pytest.mark.interpreter
 @pytest.mark.parametrize("axis", [0, 2])
 def test_offsets_past_two_to_the_31(loss, axis, kernels):

@@ -34,7 +34,7 @@ REFUSED = [
     ("kd_loss", (x(2, 3, 4), x(2, 3, 4)), {}, "need dim"),
     ("kd_loss", (x(2, 3), x(2, 3)), {"dim": 2}, "no axis"),
     ("kd_loss", (x(2, 3), x(1, 3)), {}, r"\(2, 3\).*\(1, 3\)"),
-    ("kd_loss", (x(2, 1), x(2, 1)), {}, r"one class.*torch\.cat"),
+    ("kd_loss", (x(2, 1), x(2, 1)), {}, r"one class.*binary=True"),
     ("kd_loss", (x(2, 3), x(2, 3)), {"kd_weight": x(2)}, "kd_weight must be one value"),
     ("kd_loss", (x(2, 3), x(2, 3)), {"kd_weight": torch.inf}, "kd_weight must be finite"),
     ("attention_transfer_loss", (x(2, 3), -x(2, 3), 1.5), {}, "negative.*no real power"),

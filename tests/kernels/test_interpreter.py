@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kdkernels import functional
 from kdkernels.kernels.runtime import one_pass, tuning
-from tests.contract.losses import fused_losses, gradients
+from tests.contract.losses import every_loss, gradients
 from tests.support import assert_same_bits
 from tools import quick_interpreter
 
@@ -42,7 +42,7 @@ def test_the_bounds_check_catches_an_overrun():
         _read[(1,)](torch.ones(3), 4)
 
 
-@fused_losses
+@every_loss
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_the_shortcuts_change_no_bit(loss, dtype, kernels):
     arguments = loss.make(dtype)

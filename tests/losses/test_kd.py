@@ -170,3 +170,22 @@ def test_distillation_loss_treats_each_sample_alone(backend):
     ]
     assert_near(got, sum(alone) / 3)
     assert_near(got, 0.3 * kd_loss(*logits, 3) + 0.7 * gram_loss(*maps))
+
+
+def test_binary_logits(backend):
+    student, teacher = (torch.full((2, 1, 3), x, device=DEVICE) for x in (-3.0, 3.0))
+    assert kd_loss(student, teacher, 1, binary=True).item() == pytest.approx(3 * math.tanh(1.5))
+    student, teacher, labels = learned(signed(3, 3)), signed(3, 3), signed(3, 3) > 0
+    rows = torch.tensor([1, 0, 0], device=DEVICE)
+    got = kd_loss(student, teacher, binary=True, weight=rows, labels=labels, kd_weight=0)
+    assert_near(got, torch.nn.BCEWithLogitsLoss()(student[0], labels[0].float()))
+    assert_accurate("kd_loss", student, teacher, binary=True, reduction="none")
+
+
+@pytest.mark.parametrize("classes", [135, 258])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_long_rows_that_start_anywhere(classes, dtype, kernels):
+    student, teacher = (learned(signed(5, classes, dtype=dtype) * 3) for _ in range(2))
+    labels = torch.tensor([0, 1, classes - 1, -100, 40], device=DEVICE)
+    with tuning.force(SHORT_TILES._replace(class_tile=16, long_row_tile=256)):
+        assert_accurate("kd_loss", student, teacher, labels=labels, weight=labels != 1)
