@@ -12,5 +12,6 @@ from .losses.patch_gram import PatchGramLoss as PatchGramLoss
 from .losses.similarity import SimilarityLoss as SimilarityLoss
 from .losses.vid import GaussianNLLLoss as GaussianNLLLoss, VIDLoss as VIDLoss
 from .training.distiller import Distiller as Distiller
+from .training.taps.tap import Tap as Tap
 
 __version__ = "0.1.0"

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
-Hooks = dict[int, Callable[..., object]]
+Hook = Callable[..., object]
 assert_on_device = torch._assert_async
 
 
@@ -25,15 +25,60 @@ def transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def add_forward_hook(module: nn.Module, hook: Callable[..., object]) -> Hooks:
-    """Return the hooks to restore. `register_forward_hook` would recompile at every step."""
-    own = module._forward_hooks
-    module._forward_hooks = OrderedDict({**own, -1: hook})
-    return own
+def add_hook(module: nn.Module, hook: Hook, before: bool, key: object) -> Callable[[], None]:
+    """Return what removes it. `register_forward_hook`'s new key would recompile at every step."""
+    entries: dict[str, object] = {"_forward_hooks": hook}
+    if before:
+        entries = {"_forward_pre_hooks": hook, "_forward_pre_hooks_with_kwargs": True}
+    own = {name: getattr(module, name) for name in entries}
+    compiling = torch.compiler.is_compiling()  # it sees a new dict, and not a change to the old
+    for name, entry in reversed(entries.items()):
+        if compiling:
+            setattr(module, name, OrderedDict({**own[name], key: entry}))
+        else:
+            own[name][key] = entry
+
+    def remove() -> None:
+        for name, hooks in own.items():
+            if compiling:
+                setattr(module, name, hooks)
+            else:
+                del hooks[key]
+
+    return remove
 
 
-def restore_forward_hooks(module: nn.Module, hooks: Hooks) -> None:
-    module._forward_hooks = hooks
+def has_hooks(module: nn.Module) -> bool:
+    return len(module._forward_hooks) > 0
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` has wrapped, if this is its wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def compiled_like(wrapper: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function with the options that the wrapper was made with."""
+    return wrapper.dynamo_ctx(function)
+
+
+def forget_first_forward(sharded: Any) -> None:
+    state = sharded._get_fsdp_state()
+    state._is_root, state._state_ctx = None, type(state._state_ctx)()
+
+
+class KeepsFloat32(nn.Module):
+    """Its own parameters and buffers are not cast to 16 bits, where small steps round to none."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keep(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            narrowed = changed.dtype.itemsize < min(tensor.dtype.itemsize, 4)
+            return tensor.to(changed.device, torch.float32) if narrowed else changed
+
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        return nn.Module._apply(self, keep, recurse=False)
 
 
 class Converting(nn.Module):

@@ -10,16 +10,20 @@ from torch import Tensor, nn
 from ..core.backends import is_autocast
 
 Size = Sequence[int]
+Masks = tuple[Tensor | None, Tensor | None]  # before and after resizing
 Resize = Literal["interpolate", "pool"]
 _INTERPOLATIONS = {1: "linear", 2: "bilinear", 3: "trilinear"}
 _POOLS = {axes: getattr(F, f"adaptive_avg_pool{axes}d") for axes in _INTERPOLATIONS}
 
 
-def resized(features: Tensor, size: Size | None) -> Tensor:
-    """Interpolate the axes after the channels to `size`."""
+def resized(features: Tensor, size: Size | None, mask: Tensor | None = None) -> Tensor:
+    """Interpolate the axes after the channels to `size`, from the positions that `mask` keeps."""
     if size is None or tuple(size) == tuple(features.shape[2:]):
         return features
     _check_axes(features, size)
+    if mask is not None:
+        kept = resized(mask.to(features.dtype), size)
+        return resized(_masked(features, mask), size) / kept.masked_fill(kept == 0, 1)
     return F.interpolate(features, tuple(size), mode=_INTERPOLATIONS[len(size)])
 
 
@@ -90,10 +94,10 @@ class VariationalFactor(nn.Module):
         # In float16 the floor would be subnormal, and 1 / variance would overflow.
         return mu, F.softplus(raw.to(torch.promote_types(raw.dtype, torch.float32))) + 1e-6
 
-    def hidden(self, s: Tensor, size: Size | None = None, mask: Tensor | None = None) -> Tensor:
+    def hidden(self, s: Tensor, size: Size | None = None, masks: Masks = (None, None)) -> Tensor:
         """What `conv2` reads. Masked positions are 0, as beyond the edge: no padding leaks."""
-        aligned = _masked(resized(self.align(s), size), mask)
-        return _masked(F.relu(self.conv1(aligned)), mask)
+        aligned = _masked(resized(self.align(s), size, masks[0]), masks[1])
+        return _masked(F.relu(self.conv1(aligned)), masks[1])
 
 
 def _masked(features: Tensor, mask: Tensor | None) -> Tensor:
@@ -101,17 +105,17 @@ def _masked(features: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def predict(
-    head: nn.Module, student: Tensor, size: Size, mask: Tensor | None = None, *extra: object
+    head: nn.Module, student: Tensor, size: Size, masks: Masks = (None, None), *extra: object
 ) -> Tensor:
     """Run a head and bring its output to `size`. A `VariationalFactor`'s stays packed and raw."""
     student = cast_for(student, head)
     if isinstance(head, VariationalFactor):
-        return head.conv2(head.hidden(student, size, mask))
-    return resized(head(student, *extra), size)
+        return head.conv2(head.hidden(student, size, masks))
+    return resized(head(student, *extra), size, masks[0])
 
 
 def cast_for(features: Tensor, module: nn.Module) -> Tensor:
-    """Cast half-precision features that come to a wider module outside autocast."""
-    if features.dtype.itemsize > 2 or is_autocast(features):
-        return features
-    return features.to(next(module.parameters(), features).dtype)
+    """Cast features to the module's dtype, if one of the two has 16 bits and autocast is off."""
+    dtype = next(module.parameters(), features).dtype
+    half = min(features.dtype.itemsize, dtype.itemsize) == 2
+    return features.to(dtype) if half and not is_autocast(features) else features

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, T, Weight, arguments, backends
 from ..core.maths import at_least_float32, reduce, weighted
+from ..core.torch_private import KeepsFloat32
 from .heads import VariationalFactor, pointwise_head, predict
 
 Variance = Tensor | float | Sequence[Tensor | float]
@@ -217,7 +218,7 @@ def raw_variance(variance: float, floor: float) -> float:
     return variance - floor + math.log(-math.expm1(floor - variance))
 
 
-class VIDLoss(nn.Module):
+class VIDLoss(KeepsFloat32):
     """Predicts the teacher's features from the student's, and scores that by a Gaussian NLL.
 
     `variance` is learned for each `"channel"`, predicted for each `"element"`, or `"fixed"`.
@@ -266,10 +267,10 @@ class VIDLoss(nn.Module):
         predictions: Sequence[Tensor],
         teachers: Sequence[Tensor],
         weight: Weight = None,
-        reduction: str = "mean",
+        per_layer: bool = False,
     ) -> Tensor:
         """The sum over layers whose modules share a kind of variance and a floor, in one call."""
-        options: Any = {"floor": losses[0].floor, "weight": weight, "reduction": reduction}
+        options: Any = {"floor": losses[0].floor, "weight": weight, "per_layer": per_layer}
         if losses[0].variance == "element":
             return packed_vid_loss(predictions, teachers, **options)
         means, raw_vars = [], []

@@ -1,26 +1,27 @@
 """A module that distils a teacher into a student, inside the user's own training loop."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..core.torch_private import Converting, tree_map_only
-from . import diagnosis, distributed
+from . import building, diagnosis, distributed, hugging_face, items
+from .inputs import TARGET, Given, Inputs, unpack
 from .schedules import Schedule, WarmupPlateau, current
-from .taps import Taps, first_tensor
-from .terms.base import Batch, Term
+from .taps.wiring import Wiring
+from .teacher import Teacher
+from .terms.base import Batch, Term, stacked
+from .terms.outputs import ModelLoss
+from .undisturbed import sample, undisturbed
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
+Totals = dict[str, Tensor]
 
 
 class Output(NamedTuple):
     loss: Tensor
-    logits: Tensor
+    logits: Any  # the student's, or its whole output if it has no one tensor of logits
     terms: dict[str, Tensor]  # unweighted and detached
 
 
@@ -31,6 +32,10 @@ class Distiller(Converting):
     is frozen, and is in neither `parameters()` nor `state_dict()`.
     """
 
+    student: nn.Module
+    terms: Any
+    accepts_loss_kwargs = False  # Hugging Face's Trainer then divides by its accumulation steps
+
     def __init__(
         self,
         teacher: nn.Module,
@@ -39,69 +44,122 @@ class Distiller(Converting):
         example_inputs: Inputs,
         terms: Mapping[str, Term],
         teacher_example_inputs: Inputs | None = None,
+        shift_labels: bool | None = None,
     ) -> None:
         super().__init__()
         if not terms or not all(isinstance(term, Term) for term in terms.values()):
             raise TypeError("terms must map names to one or more instances of kdkernels.terms.Term")
-        if set(teacher.parameters()) & set(student.parameters()):
-            raise ValueError("the teacher shares parameters with the student: pass a copy.deepcopy")
-        self.student = student
-        self.terms: Any = nn.ModuleDict(terms)
-        pairs = [pair for term in terms.values() for pair in term.pairs]
-        self._student_taps = Taps(student, "student", [name for name, _ in pairs])
-        self._teacher_taps = Taps(teacher, "teacher", [name for _, name in pairs])
-        teacher.requires_grad_(False).eval()
+        self.add_module("student", student)
+        self.terms = nn.ModuleDict(building.unused(terms))
+        pairs = [pair for term in self.terms.values() for pair in term.pairs]
+        self._student = Wiring(student, "student", [tap for tap, _ in pairs])
+        self._teacher = Teacher(teacher, Wiring(teacher, "teacher", [tap for _, tap in pairs]))
+        self._student.rules.shift_labels = shift_labels
+        self._student.rules.needs_labels |= any(isinstance(x, ModelLoss) for x in terms.values())
+        self.register_state_dict_post_hook(hugging_face.untie)
         self._build(example_inputs, teacher_example_inputs)
 
     @property
     def teacher(self) -> nn.Module:
-        return self._teacher_taps.model
+        return self._teacher.model
 
-    def forward(self, *args: Any, **kwargs: Any) -> Output:
-        """Takes the arguments of `batch`."""
-        batch = self.batch(*args, **kwargs)
-        values = {name: term(batch) for name, term in self.terms.items()}
+    @property
+    def argument_names(self) -> tuple[str, ...]:
+        return self._student.rules.names
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "teacher":
+            self._teacher.wiring.replace(self.teacher, value)
+            self._teacher.model = value
+        else:
+            if name == "student":
+                self._student.replace(self.student, value)
+            super().__setattr__(name, value)
+        if name in ("student", "teacher"):
+            self._teacher.freeze(self.student)
+
+    @hugging_face.ShowsArguments
+    def forward(
+        self, *args: Any, labels: Any = None, totals: Totals | None = None, **kwargs: Any
+    ) -> Output:
+        """Takes the arguments of `batch`. With `totals`, the loss is a part of one mean."""
+        observer = kwargs.pop("_observer", None)
+        batch = self.batch(*args, labels=labels, **kwargs)
+        if observer:
+            return observer(batch._replace(across_ranks=False))
+        wrapped = torch.is_grad_enabled() and distributed.is_parallel(self.student)
+        if wrapped and batch.across_ranks:
+            distributed.average_outside(self)
+        values = {
+            name: _value(term, batch, totals[name] if totals else None)
+            for name, term in self.terms.items()
+        }
         weighted = [values[name] * current(term.weight) for name, term in self.terms.items()]
+        loss, logits = sum(weighted[1:], weighted[0]), items.logits(batch.student_output)
+        sharded = wrapped or (batch.across_ranks and distributed.has_shards(self))
+        if sharded and not any([term.uses_output for term in self.terms.values()]):
+            loss = distributed.reaching(loss, batch.student_output)
         detached = {name: value.detach() for name, value in values.items()}
-        return Output(sum(weighted[1:], weighted[0]), batch.student_logits, detached)
+        return Output(loss, batch.student_output if logits is None else logits, detached)
 
-    def batch(
-        self,
-        *args: Any,
-        labels: Tensor | None = None,
-        mask: Tensor | None = None,
-        teacher_inputs: Inputs | None = None,
-        **kwargs: Any,
-    ) -> Batch:
-        """Run both models on the other arguments. `mask` defaults to their attention mask."""
-        across_ranks = self.training and torch.is_grad_enabled() and distributed.world_size() > 1
-        if mask is None:
-            decoding = "decoder_input_ids" in kwargs
-            mask = kwargs.get("decoder_attention_mask" if decoding else "attention_mask")
+    def batch(self, *args: Any, **kwargs: Any) -> Batch:
+        """Run both models. See `_before_running` for the keywords that are the Distiller's own."""
+        batch = self._before_running(*args, **kwargs)
         # The teacher goes first, so that its activations are gone before the student's pile up.
         teacher: Any = None, {}
         if any([term.uses_teacher for term in self.terms.values()]):
-            inputs = (args, kwargs) if teacher_inputs is None else _unpack(teacher_inputs)
-            teacher = self._run_teacher(inputs)
-        output, features = self._student_taps.run(args, kwargs)
-        logits = first_tensor(output)
-        teacher = tree_map_only(Tensor, lambda x: x.to(logits.device), teacher)
-        return Batch(
-            student_logits=logits,
-            teacher_logits=teacher[0],
+            teacher = self._teacher.run(batch.teacher_given, sample(self.student).dtype)
+        output, features = self._student.run(self.student, batch.student_given)
+        found = [*features.values(), *[x for _, x in items.tensors(output)]]
+        if any([x.device != found[0].device for _, x in items.tensors(teacher)]):
+            teacher = tree_map_only(Tensor, lambda x: x.to(found[0].device), teacher)
+        return batch._replace(
+            student_output=output,
+            teacher_output=teacher[0],
             student_features=features,
             teacher_features=teacher[1],
-            labels=labels,
-            mask=mask,
-            args=args,
-            kwargs=kwargs,
-            across_ranks=across_ranks,
         )
+
+    def _before_running(
+        self,
+        *args: Any,
+        labels: Any = None,
+        mask: Tensor | None = None,
+        term_mask: Any = ...,
+        teacher_inputs: Inputs | None = None,
+        **kwargs: Any,
+    ) -> Batch:
+        student = self._student.rules.sort((args, kwargs), labels, mask, term_mask)
+        own_args, own = (args, dict(kwargs)) if teacher_inputs is None else unpack(teacher_inputs)
+        rules = self._teacher.wiring.rules
+        if teacher_inputs is not None and any([name in own for name in rules.mask_arguments()]):
+            mask, term_mask = None, ...  # the call's masks are those of the student's tokens
+        keywords = own.pop("labels", labels), own.pop("mask", mask), own.pop("term_mask", term_mask)
+        teacher: Given = rules.sort((own_args, own), *keywords, scored=False)
+        across_ranks = self.training and torch.is_grad_enabled() and distributed.world_size() > 1
+        mask = student.masks.get(TARGET)
+        return Batch(None, None, {}, {}, labels, mask, args, kwargs, across_ranks, student, teacher)
+
+    def totals(self, micro_batches: Iterable[Inputs]) -> Totals:
+        """Count what each term averages over. Calls with `totals=` then add up to one mean.
+
+        No model runs: the labels and masks are enough. Call it on every rank.
+        """
+        batches = [self._before_running(*x, **y) for x, y in map(unpack, micro_batches)]
+        if len({(*x.student_given.masks, "and", *x.teacher_given.masks) for x in batches}) != 1:
+            raise ValueError("pass one or more micro-batches, all with the same kinds of mask")
+        like, totals = sample(self.student), {}
+        for name, term in self.terms.items():
+            totals[name] = torch.stack([_divisors(term, x, like.device) for x in batches]).sum(0)
+            if batches[0].across_ranks:
+                torch.distributed.all_reduce(totals[name])
+        return totals
 
     def param_groups(
         self, lr: float, *, head_rate: float = 0.75, variance_rate: float = 2.0
     ) -> list[dict[str, Any]]:
         """The student at `lr`, the heads below it, and the variances above it with no decay."""
+        distributed.reshard(self)
         variances = self._variance_parameters()
         heads = [p for p in self.terms.parameters() if not any(p is each for each in variances)]
         undecayed = {"lr": lr * variance_rate, "weight_decay": 0.0}
@@ -133,9 +191,15 @@ class Distiller(Converting):
 
     def diagnose(self, *args: Any, **kwargs: Any) -> list[diagnosis.Finding]:
         """Print what each term does on this batch, and return it. Training is not affected."""
-        with self._undisturbed(), torch.enable_grad():
-            batch = self.batch(*args, **kwargs)._replace(across_ranks=False)
-            findings = diagnosis.examine(self.terms, self.student, batch)
+
+        def observe(observer: Callable[[Batch], Any]) -> Any:
+            """Through `__call__`, where FSDP gathers the weights."""
+            own_args, own = tree_map_only(Tensor, torch.clone, (args, kwargs))
+            return self(*own_args, **own, _observer=observer)
+
+        findings = diagnosis.examine(
+            self.terms, self.student, observe, lambda: undisturbed(self, self.teacher)
+        )
         print(diagnosis.table(findings))
         return findings
 
@@ -145,64 +209,53 @@ class Distiller(Converting):
 
     def _convert(self, tensors: Callable[[], object]) -> None:
         """A teacher on the student's device moves with it, and keeps its dtype."""
-        together = _sample(self.teacher).device == _sample(self.student).device
+        together = sample(self.teacher).device == sample(self.student).device
         tensors()
         if together:
-            self.teacher.to(_sample(self.student).device)
+            self.teacher.to(sample(self.student).device)
 
     def _variance_parameters(self) -> list[nn.Parameter]:
         return [each for term in self.terms.values() for each in term.variance_parameters()]
 
     def _build(self, inputs: Inputs, teacher_inputs: Inputs | None) -> None:
-        sample = _sample(self.student)
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(sample.device), _unpack(inputs))
-        with self._undisturbed(), torch.no_grad():
-            self.student.eval()  # batch norm cannot train on an example of one sample
-            batch = self.batch(*args, teacher_inputs=teacher_inputs, **kwargs)
-            for term in self.terms.values():
+        device, dtype = sample(self.student).device, sample(self.student).dtype
+
+        def on_example(method: Callable[..., Batch]) -> Batch:
+            args, kwargs = tree_map_only(Tensor, lambda x: x.to(device, copy=True), unpack(inputs))
+            return method(*args, **{"teacher_inputs": teacher_inputs} | kwargs)
+
+        with (
+            undisturbed(self, self.teacher),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            terms = list(self.terms.values())
+            building.settle(
+                terms,
+                self.student,
+                self._student,
+                self._teacher,
+                lambda: on_example(self._before_running),
+            )
+            batch = on_example(self.batch)
+            for term in terms:
                 term.build(batch)
-            self.terms.to(sample.device)
-            for parameter in self.terms.parameters():
-                parameter.data = parameter.data.to(torch.promote_types(sample.dtype, torch.float32))
-
-    @contextmanager
-    def _undisturbed(self) -> Iterator[None]:
-        """Restore the buffers, the modes and the random state afterwards."""
-        buffers = [(buffer, buffer.clone()) for buffer in self.buffers()]
-        modes = [(module, module.training) for module in self.modules()]
-        used = {_sample(self.student).device, _sample(self.teacher).device}
-        devices = list(used - {torch.device("cpu")})
-        try:
-            with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
-                yield
-        finally:
-            for buffer, saved in buffers:
-                buffer.data.copy_(saved)
-            for module, training in modes:
-                module.training = training
-
-    def _run_teacher(self, inputs: Arguments) -> tuple[Tensor, dict[str, Tensor]]:
-        if self.teacher.training:
-            self.teacher.eval()
-        sample, student_dtype = _sample(self.teacher), _sample(self.student).dtype
-
-        def fit(x: Tensor) -> Tensor:
-            cast = x.dtype == student_dtype and sample.is_floating_point()
-            return x.to(sample.device, sample.dtype if cast else x.dtype)
-
-        with torch.no_grad():
-            output, features = self._teacher_taps.run(*tree_map_only(Tensor, fit, inputs))
-        return first_tensor(output), features
+        self.terms.to(device)
+        for parameter in self.terms.parameters():
+            parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32))
+        distributed.forget_root(self.student)
+        self._teacher.freeze(self.student)
+        building.mark_used(terms)
 
 
-def _unpack(inputs: Inputs) -> Arguments:
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    return (inputs if isinstance(inputs, tuple) else (inputs,)), {}
+def _divisors(term: Term, batch: Batch, device: torch.device) -> Tensor:
+    return stacked(term.divisors(batch), torch.empty(0, dtype=torch.long, device=device))
 
 
-def _sample(model: nn.Module) -> Tensor:
-    """A tensor with the model's device and dtype."""
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        return tensor
-    return torch.empty(0)
+def _value(term: Term, batch: Batch, total: Tensor | None) -> Tensor:
+    if total is None:
+        return term(batch)
+    ranks = distributed.world_size() if batch.across_ranks else 1
+    share = _divisors(term, batch, total.device) * ranks / total.clamp(min=1)
+    value = term(batch._replace(share=share))
+    return value if term.applies_share else value * share[0].to(value)

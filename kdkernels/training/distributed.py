@@ -1,11 +1,18 @@
 """The collectives that make data-parallel gradients equal one process's."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core.maths import at_least_float32
-from ..core.torch_private import assert_on_device
+from ..core import torch_private
+from . import items
+from .taps.hooks import unwrapped
+
+_averaged = WeakIdKeyDictionary()
 
 
 def world_size() -> int:
@@ -18,14 +25,52 @@ def mean_over_ranks(value: Tensor) -> Tensor:
     return total / world_size()
 
 
-def shares_of_mean(weight: Tensor, elements: int) -> Tensor:
-    """Weights under which the ranks' sums average to the weighted mean over all of them.
+def has_shards(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on it. Importing its class would take a second."""
+    return hasattr(type(module), "reshard")
 
-    `weight` broadcasts to `elements` elements.
-    """
-    weight = at_least_float32(weight)
-    total = mean_over_ranks(weight.sum() * (elements // max(weight.numel(), 1)))
-    return weight / total.masked_fill(total == 0, 1)
+
+def _sharded(model: nn.Module) -> list[Any]:
+    return list(filter(has_shards, model.modules()))
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return bool(_sharded(model))
+
+
+def is_parallel(model: nn.Module) -> bool:
+    """Whether FSDP or DDP averages the model's gradients by itself."""
+    return any([isinstance(x, DistributedDataParallel) or has_shards(x) for x in unwrapped(model)])
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward, FSDP's root shows gathered copies of its parameters, which never train."""
+    for module in _sharded(model):
+        module.reshard()
+
+
+def forget_root(model: nn.Module) -> None:
+    """FSDP takes the first module that runs for its root, which the Distiller may yet become."""
+    for module in _sharded(model):
+        torch_private.forget_first_forward(module)
+
+
+def average_outside(distiller: Any) -> None:
+    """Keep the terms' parameters equal on all ranks, where only the student is wrapped."""
+    if has_shards(distiller):
+        return
+    for parameter in distiller.terms.parameters():
+        if parameter not in _averaged and type(parameter) is nn.Parameter:
+            dist.broadcast(parameter.detach(), 0)
+            _averaged[parameter] = parameter.requires_grad and parameter.register_hook(
+                mean_over_ranks
+            )
+
+
+def reaching(loss: Tensor, output: Any) -> Tensor:
+    """Add zeros that depend on the output, since its gradient starts FSDP's and DDP's work."""
+    ends = [x.reshape(-1)[:0].sum() for _, x in items.tensors(output) if x.requires_grad]
+    return sum([each.to(loss.dtype) for each in ends], loss)
 
 
 def whole_batch(features: Tensor) -> Tensor:
@@ -33,7 +78,9 @@ def whole_batch(features: Tensor) -> Tensor:
     size = torch.full((), features.numel(), device=features.device)
     extremes = torch.stack([size, -size])
     dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    assert_on_device(extremes.sum() == 0, "the ranks' features differ in shape: pad them alike")
+    torch_private.assert_on_device(
+        extremes.sum() == 0, "the ranks' features differ in shape: pad them alike"
+    )
     own = features.contiguous()
     pieces = [torch.empty_like(own) for _ in range(world_size())]
     dist.all_gather(pieces, own.detach())

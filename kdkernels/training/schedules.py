@@ -7,10 +7,12 @@ never wait for the GPU, and make torch.compile compile nothing anew.
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from ..core.torch_private import KeepsFloat32
 
 
-class Schedule(nn.Module):
+class Schedule(KeepsFloat32):
     """A subclass sets `value` in `advance`. `steps` has been counted up by then."""
 
     value: Tensor

@@ -29,14 +29,32 @@ def test_transforms_are_seen():
     assert not torch_private.transformed()
 
 
-def test_a_hook_runs_after_the_modules_own_until_it_is_restored():
+@pytest.mark.parametrize("before", [False, True])
+def test_a_hook_runs_after_the_modules_own_until_it_is_removed(before):
     module, calls = torch.nn.Identity(), []
-    module.register_forward_hook(lambda *_: calls.append("own"))
-    hooks = torch_private.add_forward_hook(module, lambda *_: calls.append("added"))
+    module.register_forward_pre_hook(lambda *_: calls.append("own"))
+    remove = torch_private.add_hook(module, lambda _, args, last: calls.append(last), before, -1)
+    assert torch_private.has_hooks(module) != before
+    module(input=1)
+    remove()
     module(1)
-    torch_private.restore_forward_hooks(module, hooks)
-    module(1)
-    assert calls == ["own", "added", "own"]
+    assert calls == ["own", {"input": 1} if before else 1, "own"]
+
+
+def test_a_compiled_module_gives_up_its_model_and_its_options():
+    model, graphs = torch.nn.ReLU(), []
+    wrapper = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert (torch_private.uncompiled(wrapper), torch_private.uncompiled(model)) == (model, None)
+    assert torch_private.compiled_like(wrapper, lambda x: x + 1)(torch.ones(())) == 2
+    assert len(graphs) == 1
+
+
+def test_only_a_modules_own_tensors_keep_float32():
+    module = torch_private.KeepsFloat32()
+    module.value, module.child = torch.nn.Parameter(torch.tensor(1.001)), torch.nn.Linear(1, 1)
+    torch.nn.Sequential(module).bfloat16()
+    assert (module.value, module.child.weight.dtype) == (torch.tensor(1.001), torch.bfloat16)
+    assert module.double().value.dtype == torch.float64
 
 
 def test_a_parents_conversion_is_seen():

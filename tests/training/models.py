@@ -1,11 +1,12 @@
 """Small networks for the Distiller's tests."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from kdkernels import terms
-from tests.support import DEVICE
+from kdkernels import Distiller, terms
+from tests.support import DEVICE, assert_near
 
 
 class Images(nn.Module):
@@ -65,3 +66,41 @@ def every_term():
         "fsp": terms.FSP(both),
         "hint": terms.GaussianNLL("layer2", weight=0),
     }
+
+
+class Function(nn.Module):
+    """A model from a function of the model and its arguments, and any named layers."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+        self.to(DEVICE)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def one_term(make, term, example, **options):
+    """A Distiller between two models from `make`, with one term."""
+    models = make().to(DEVICE), make().to(DEVICE)
+    return Distiller(*models, example_inputs=example, terms={"it": term}, **options)
+
+
+def half_squares(student, teacher):
+    return (student - teacher).square().mean() / 2
+
+
+def kd_rows(student, teacher, temperature=4, dim=-1):
+    log_r, q = (student / temperature).log_softmax(dim), (teacher / temperature).softmax(dim)
+    return temperature**2 * F.kl_div(log_r, q, reduction="none").sum(dim)
+
+
+def assert_same_step(distiller, got, want, bound=1e-4):
+    """The loss, and the gradient of all the parameters together."""
+    trained = [each for each in distiller.parameters() if each.requires_grad]
+    grads = [torch.autograd.grad(x, trained, materialize_grads=True) for x in (got, want)]
+    got_grad, want_grad = (torch.cat([each.flatten() for each in x]) for x in grads)
+    assert want_grad.any()
+    assert_near([got, got_grad], [want, want_grad], bound)

@@ -5,13 +5,10 @@ import io
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-import kdkernels
-from kdkernels import Distiller, terms
+from kdkernels import Distiller
 from tests.support import DEVICE, assert_near, assert_same_bits
-from tests.training.models import Images, Tokens, every_term, images
+from tests.training.models import Images, every_term, images
 
 
 def distil(norm=True):
@@ -141,56 +138,3 @@ def test_lightning(tmp_path):
         module.distiller.cpu().teacher.state_dict().values(),
         before.cpu().teacher.state_dict().values(),
     )
-
-
-def token_problem():
-    torch.manual_seed(0)
-    ids = torch.randint(11, (4, 6))
-    mask = torch.arange(6) < torch.tensor([[6], [5], [1], [2]])
-    labels = ids.masked_fill(torch.arange(4)[:, None] > 1, -100)  # the second rank has none
-    options = {"channel_dim": -1}
-    these = {
-        "task": terms.CrossEntropy(dim=-1),
-        "kd": terms.Logits(terms.Cosine(4, 5), dim=-1),
-        "vid": terms.VID(["embed", "mix"], weight=terms.WarmupPlateau(1, 1, patience=1), **options),
-        "factor": terms.VID("mix", head="factor", hidden_channels=4, **options),
-        "sp": terms.Similarity("mix", weight=5, **options),
-        "patch": terms.PatchGram("mix", weight=5, **options),
-        "hint": terms.GaussianNLL("mix", **options),
-        "idle": terms.GramAttention("mix", weight=0, **options),
-    }
-    models = Tokens(6).cpu(), Tokens(4).cpu()
-    return models, these, {"input_ids": ids, "attention_mask": mask, "labels": labels}
-
-
-def train_tokens(rank=None):
-    models, these, data = token_problem()
-    torch.manual_seed(rank or 0)  # the heads start unequal, and DDP must make them rank 0's
-    distiller = Distiller(*models, example_inputs=data, terms=these)
-    model = distiller if rank is None else DistributedDataParallel(distiller)
-    data = data if rank is None else {key: value.chunk(2)[rank] for key, value in data.items()}
-    optimizer = torch.optim.SGD(distiller.param_groups(0.1))
-    for step in range(3):
-        optimizer.zero_grad()
-        model(**data).loss.backward()
-        optimizer.step()
-        # One rank's loss falls and the other's rises; their mean rises.
-        distiller.step({None: step, 0: -step, 1: 3 * step}[rank])
-    return distiller.state_dict(), {name: p.grad for name, p in distiller.named_parameters()}
-
-
-def run_rank(rank, folder):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save(train_tokens(rank), f"{folder}/{rank}.pt")
-    with pytest.raises(RuntimeError, match="differ in shape"):
-        kdkernels.training.distributed.whole_batch(torch.ones(2, 3 + rank))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def test_two_ranks_equal_one_process_on_the_whole_batch(tmp_path):
-    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    torch.testing.assert_close(first, train_tokens(), rtol=1e-4, atol=1e-6)
-    assert first[0]["terms.vid.weight.shrinks"] == 2

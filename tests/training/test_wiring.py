@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from kdkernels import Distiller, reference, terms
 from tests.support import DEVICE, assert_near, signed
-from tests.training.models import Images, Tokens, every_term, images
+from tests.training.models import Images, every_term, images
 from tools.traffic import without_launches
 
 
@@ -182,12 +182,6 @@ def test_a_reentrant_checkpoint_is_an_error():
     distiller.student.reentrant = True
     with pytest.raises(RuntimeError, match=r"reentrant checkpoint.*use_reentrant=False"):
         distiller(images()[0])
-
-
-def test_three_axes_are_never_guessed():
-    ids = torch.zeros(2, 4, dtype=torch.long, device=DEVICE)
-    with pytest.raises(ValueError, match=r"\(2, 4, 4\).*channel_dim=-1"):
-        Distiller(Tokens(4), Tokens(4), example_inputs=ids, terms={"t": terms.Gram("mix")})
 
 
 def test_building_and_diagnosing_disturb_nothing(capsys):

@@ -1,47 +1,118 @@
 """What a term is, and what it is given."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from ...core.torch_private import tree_leaves
+from .. import distributed, items
+from ..inputs import Given
 from ..schedules import Setting
+from ..taps.example import Example
+from ..taps.layer import Layer
+from ..taps.tap import Layers, pairs_of
 
-Layers = str | Sequence[str] | Mapping[str, str]
 ChannelDim = int | tuple[int | None, int | None] | None
+Masks = list[Tensor | None]
 
 
 class Batch(NamedTuple):
     """One step's results. The teacher's are on the student's device, with no gradient."""
 
-    student_logits: Tensor
-    teacher_logits: Tensor
+    student_output: Any
+    teacher_output: Any
     student_features: dict[str, Tensor]
     teacher_features: dict[str, Tensor]
-    labels: Tensor | None
+    labels: Any
     mask: Tensor | None  # (N, *positions), 0 at padding
     args: tuple[Any, ...]  # the student's inputs
     kwargs: dict[str, Any]
     across_ranks: bool  # every rank is making this call, so collectives are allowed
+    student_given: Given
+    teacher_given: Given
+    share: Tensor | None = None  # of each of the term's means, under gradient accumulation
+
+    @property
+    def student_logits(self) -> Tensor:
+        return logits_of(self.student_output, "student")
+
+    @property
+    def teacher_logits(self) -> Tensor:
+        return logits_of(self.teacher_output, "teacher")
+
+    def samples(self) -> int:
+        given = self.labels, self.mask, self.args, self.kwargs
+        found = [x for x in tree_leaves(given) if isinstance(x, Tensor) and x.ndim]
+        lists = [x for x in (self.labels, *self.args[:1]) if isinstance(x, list)]  # a detector's
+        return len((lists + found)[0])
+
+    def shares(self, counts: Tensor) -> Tensor | float:
+        """What turns means over these counts into parts of means over all ranks and steps."""
+        if self.share is not None:
+            return self.share.to(counts)
+        if not self.across_ranks:
+            return 1.0
+        return counts / distributed.mean_over_ranks(counts).clamp(min=1e-12)
+
+
+def logits_of(output: Any, role: str) -> Tensor:
+    if (logits := items.logits(output)) is None:
+        advice = "Name the logits with output=, as in Logits(output=1)."
+        if items.own_loss(output) is not None and all(
+            x.numel() == 1 for _, x in items.tensors(output)
+        ):
+            advice = "Those are losses: use terms.ModelLoss, and tap the head for its logits."
+        raise ValueError(f"the {role} returns {items.describe(output)}. {advice}")
+    return logits
 
 
 class Term(nn.Module):
     """One unweighted loss. A subclass defines `forward(batch)`, and `build` if it has layers.
 
-    `layers` are names that both models have, or `{student's name: teacher's name}`.
+    `layers` are names or `Tap`s that both models have, or `{student's: teacher's}`.
     `channel_dim` is the axis of the channels, or a pair for (student, teacher).
     """
 
     uses_teacher = True
+    uses_output = False
+    same_positions = False  # the two models' layers must be brought to one size
+    applies_share = False  # or else the Distiller does, from the number of samples
 
     def __init__(
         self, layers: Layers = (), *, weight: Setting = 1.0, channel_dim: ChannelDim = None
     ) -> None:
         super().__init__()
-        names = [layers] if isinstance(layers, str) else layers
-        self.pairs = [(name, names[name] if isinstance(names, Mapping) else name) for name in names]
-        self.weight = weight
+        self.pairs, self.weight = pairs_of(layers), weight
         self.channel_dims = channel_dim if isinstance(channel_dim, tuple) else (channel_dim,) * 2
+        self.tapped: list[tuple[Layer, Layer]] = []
+        self.starts: list[dict[str, Any]] | None = None  # its schedules' states, once it is built
+
+    def settle(self, student: Example, teacher: Example) -> None:
+        """Decide what each tap means. Called before `build`."""
+        self.tapped = []
+        for s_tap, t_tap in self.pairs:
+            own = student.layers(s_tap, self.channel_dims[0])
+            theirs = teacher.layers(t_tap, self.channel_dims[1])
+            if len(own) != len(theirs):
+                keys = [[each.source.key for each in side] for side in (own, theirs)]
+                raise ValueError(
+                    f"the student's {keys[0]} cannot be paired with the teacher's {keys[1]}. "
+                    "Name one level of each, as 'layer:item' or with Tap(call=)."
+                )
+            for s, t in zip(own, theirs, strict=True):
+                self.tapped.append(self._alike(s, t, student.shape(s)[2:], teacher.shape(t)[2:]))
+
+    def _alike(self, s: Layer, t: Layer, *positions: tuple[int, ...]) -> tuple[Layer, Layer]:
+        if () in positions and all(size == 1 for each in positions for size in each):
+            return s._replace(flat=s.position_axes > 0), t._replace(flat=t.position_axes > 0)
+        on_grids = s.on_its_grid(), t.on_its_grid()
+        both_maps = all(each.position_axes == 2 for each in on_grids)
+        return (
+            on_grids
+            if self.same_positions and positions[0] != positions[1] and both_maps
+            else (s, t)
+        )
 
     def build(self, batch: Batch) -> None:
         """Create whatever depends on the shapes. Called once, on the example inputs."""
@@ -50,44 +121,25 @@ class Term(nn.Module):
         """Those that `Distiller.param_groups` treats as a variance's."""
         return []
 
+    def divisors(self, batch: Batch) -> list[Tensor | int]:
+        """What each of its means is over, from a batch that no model has run on."""
+        return [batch.samples()]
+
     def features(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
         """The student's and the teacher's tapped layers, as (N, C, ...) views."""
-        s_dim, t_dim = self.channel_dims
-        students = [_channels_second(batch.student_features[s], s, s_dim) for s, _ in self.pairs]
-        teachers = [_channels_second(batch.teacher_features[t], t, t_dim) for _, t in self.pairs]
-        return students, teachers
+        own, theirs = batch.student_features, batch.teacher_features
+        students = [s.view(own[s.source.key], batch.student_given) for s, _ in self.tapped]
+        return students, [t.view(theirs[t.source.key], batch.teacher_given) for _, t in self.tapped]
+
+    def feature_masks(self, batch: Batch) -> tuple[Masks, Masks]:
+        """For each of `features`, None or booleans (N, 1, ...) that are false at padding."""
+        own, theirs = batch.student_features, batch.teacher_features
+        students = [s.mask(own[s.source.key], batch.student_given) for s, _ in self.tapped]
+        return students, [t.mask(theirs[t.source.key], batch.teacher_given) for _, t in self.tapped]
 
 
-def _channels_second(features: Tensor, name: str, dim: int | None) -> Tensor:
-    if dim is None and features.ndim == 3:
-        raise ValueError(
-            f"layer {name!r} has shape {tuple(features.shape)}: give the term channel_dim=-1 "
-            "for tokens (N, L, C), or channel_dim=1 for (N, C, L)"
-        )
-    return features if dim in (None, 1) else features.movedim(dim, 1)
-
-
-def mask_for(batch: Batch, rows: Sequence[int]) -> Tensor | None:
-    """The batch's mask for something of shape (N, *positions), or None if it does not apply."""
-    mask = batch.mask
-    if mask is None or len(rows) != mask.ndim > 1:
-        return None  # a pooled vector, or an image beside masked text
-    if mask.ndim == 1:
-        return mask.view(-1, *(1,) * (len(rows) - 1))
-    if mask.shape != tuple(rows):
-        raise ValueError(
-            f"the mask has shape {tuple(mask.shape)} and a layer's positions {tuple(rows)}; "
-            "pass a mask= of that shape, or tap layers that keep the mask's positions"
-        )
-    return mask
-
-
-def feature_mask(batch: Batch, features: Tensor) -> Tensor | None:
-    """The same for (N, C, ...), with an axis of 1 for the channels."""
-    mask = mask_for(batch, (features.shape[0], *features.shape[2:]))
-    return None if mask is None else mask.unsqueeze(1)
-
-
-def unpadded(batch: Batch, features: Tensor) -> Tensor:
-    mask = feature_mask(batch, features)
-    return features if mask is None else features.masked_fill(mask == 0, 0)
+def stacked(counts: list[Tensor | int], like: Tensor) -> Tensor:
+    """A vector on the device and in the dtype of `like`, made with no wait."""
+    return torch.stack(
+        [x.to(like) if isinstance(x, Tensor) else like.new_full((), x) for x in counts]
+    )

@@ -1,15 +1,18 @@
 """The VID term: a head and a variance for each layer, and one call of the kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ...losses.heads import VariationalFactor, pooled_alike, predict
+from ...core.torch_private import KeepsFloat32
+from ...losses.heads import VariationalFactor, predict
 from ...losses.vid import DEFAULT_FLOOR, VIDLoss, raw_variance, variance as variance_of
-from .base import Batch, Layers, feature_mask, unpadded
-from .features import FeatureTerm, layer_weights
+from ..taps.tap import Layers
+from .base import Batch
+from .features import FeatureTerm
 
 
 class VID(FeatureTerm):
@@ -18,6 +21,9 @@ class VID(FeatureTerm):
     `head` is `"pointwise"`, `"factor"` for a `VariationalFactor`, or a function from the input
     and output channels to a module, which is called on the features and `head_inputs(batch)`.
     """
+
+    same_positions = takes_mask = True
+    unit = "position"
 
     def __init__(
         self,
@@ -40,7 +46,7 @@ class VID(FeatureTerm):
         self.losses: Any = nn.ModuleList()
 
     def build(self, batch: Batch) -> None:
-        self.losses = nn.ModuleList(map(self._layer_loss, *self.features(batch)))
+        self.losses = nn.ModuleList(map(self._layer_loss, *self.unpadded(batch)[:2]))
 
     def _layer_loss(self, student: Tensor, teacher: Tensor) -> VIDLoss:
         inputs, channels, packed = student.shape[1], teacher.shape[1], self.variance == "element"
@@ -58,24 +64,25 @@ class VID(FeatureTerm):
 
     def forward(self, batch: Batch) -> Tensor:
         predictions, teachers = self.predictions(batch)
-        weights, reduction = layer_weights(batch, self.element_weights(batch, teachers), teachers)
-        return VIDLoss.score(list(self.losses), predictions, teachers, weights, reduction)
+        weights = self.element_weights(batch, teachers)
+        loss = functools.partial(VIDLoss.score, list(self.losses), predictions, teachers, weights)
+        return self.mean(batch, loss, weights, teachers)
 
     def predictions(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
         """Each head's raw output, and the teacher's features that it predicts."""
-        students, teachers = self.features(batch)
-        extra = self.head_inputs(batch) if self.head_inputs else ()
+        students, teachers, own, _ = self.unpadded(batch)
+        extra, joint = (
+            self.head_inputs(batch) if self.head_inputs else (),
+            self.joint_masks(batch, teachers),
+        )
         for k, loss in enumerate(self.losses):
-            student = unpadded(batch, students[k])
-            if self.resize == "pool":
-                student, teachers[k] = pooled_alike(student, teachers[k])
-            mask = feature_mask(batch, teachers[k])
-            students[k] = predict(loss.head, student, teachers[k].shape[2:], mask, *extra)
+            size, both = teachers[k].shape[2:], (own[k], joint[k])
+            students[k] = predict(loss.head, students[k], size, both, *extra)
         return students, teachers
 
     def element_weights(self, batch: Batch, teachers: list[Tensor]) -> list[Tensor | None]:
         """Each layer's `weight`: the padding mask, unless a subclass says otherwise."""
-        return [feature_mask(batch, teacher) for teacher in teachers]
+        return self.joint_masks(batch, teachers)
 
     def variance_parameters(self) -> list[nn.Parameter]:
         if self.variance == "channel":
@@ -87,8 +94,7 @@ class VID(FeatureTerm):
         if self.variance == "element":
             predictions, teachers = self.predictions(batch)
             halves = [prediction.chunk(2, 1)[1] for prediction in predictions]
-            masks = [feature_mask(batch, teacher) for teacher in teachers]
-            both = zip(halves, masks, strict=True)
+            both = zip(halves, self.joint_masks(batch, teachers), strict=True)
             raw = [x if mask is None else x.masked_select(mask != 0) for x, mask in both]
         else:
             raw = [loss.raw_var for loss in self.losses]
@@ -97,12 +103,16 @@ class VID(FeatureTerm):
         return (values.min().item(), values.max().item()) if len(values) else (torch.nan, torch.nan)
 
 
+class _Variances(KeepsFloat32, nn.ParameterDict):
+    pass
+
+
 class _Halves(nn.Module):
     """A layer that gives means and then variances, with separate parameters for the two."""
 
     def __init__(self, layer: nn.Module, initial_raw: float) -> None:
         super().__init__()
-        self.layer, self.mean, self.variance = layer, nn.ParameterDict(), nn.ParameterDict()
+        self.layer, self.mean, self.variance = layer, nn.ParameterDict(), _Variances()
         for name, parameter in list(layer.named_parameters(recurse=False)):
             mean, variance = (half.clone() for half in parameter.detach().chunk(2))
             variance = variance.fill_(initial_raw) if name == "bias" else variance
@@ -110,7 +120,9 @@ class _Halves(nn.Module):
             setattr(layer, name, None)
 
     def forward(self, input: Tensor) -> Tensor:
-        joined = {name: torch.cat([self.mean[name], self.variance[name]]) for name in self.mean}
+        joined = {
+            name: torch.cat([x, self.variance[name].to(x.dtype)]) for name, x in self.mean.items()
+        }
         return torch.func.functional_call(self.layer, joined, (input,))
 
 
