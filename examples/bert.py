@@ -7,17 +7,18 @@ The file has one passage a line. The student is saved for `from_pretrained`.
 
 import argparse
 import copy
+import tempfile
 from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
-from transformers import AutoTokenizer, BertForMaskedLM, DataCollatorForLanguageModeling
+from transformers import AutoConfig, AutoTokenizer, BertForMaskedLM, DataCollatorForLanguageModeling
 
 from kdkernels import Distiller, terms
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -35,14 +36,39 @@ def main() -> None:
     ):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    lines = [line for line in options.text.read_text("utf-8-sig").splitlines() if line.strip()]
+    if min(options.epochs, options.batch, options.length - 2, options.layers, options.width) < 1:
+        raise SystemExit("--length must be at least 3, and the other numbers at least 1")
+    if options.width > 64 and options.width % 64:
+        raise SystemExit("a --width above 64 must be a multiple of 64, the width of a head")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=options.out).close()
+    except OSError as error:
+        raise SystemExit(f"--out must be a folder that can be written to: {error}") from None
+    return options
+
+
+def main() -> None:
+    options = parse()
+    try:
+        lines = [line for line in options.text.read_text("utf-8-sig").splitlines() if line.strip()]
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"{options.text} must be a text file in UTF-8: {error}") from None
     if not lines:
-        parser.error(f"{options.text} has no text")
+        raise SystemExit(f"{options.text} has no text")
 
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        kind = AutoConfig.from_pretrained(options.teacher).model_type
+    except (OSError, ValueError):
+        kind = "no model that could be found"
+    if kind != "bert":
+        raise SystemExit(f"--teacher must be a BERT, and {options.teacher} is {kind}")
     tokenizer = AutoTokenizer.from_pretrained(options.teacher)
     teacher = BertForMaskedLM.from_pretrained(options.teacher).to(device)
+    if options.length > (most := teacher.config.max_position_embeddings):
+        raise SystemExit(f"--length must be at most the teacher's {most}")
     config = copy.deepcopy(teacher.config)
     config.num_hidden_layers, config.num_attention_heads = (
         options.layers,
@@ -67,9 +93,9 @@ def main() -> None:
     }
     example = on_device(next(iter(loader)))
     mixture = {
-        "task": terms.CrossEntropy(dim=-1),
-        "kd": terms.Logits(2, dim=-1),
-        "vid": terms.VID(layers, channel_dim=-1, head="factor"),
+        "task": terms.CrossEntropy(),
+        "kd": terms.Logits(2),
+        "vid": terms.VID(layers, head="factor"),
     }
     distiller = Distiller(teacher, student, example_inputs=example, terms=mixture)
     optimizer = torch.optim.AdamW(distiller.param_groups(3e-4))

@@ -3,11 +3,16 @@
     python examples/images.py vid --data cifar100
     torchrun --nproc-per-node 4 examples/images.py gram --data path/to/folder
 
-A folder has `train/<class>/` and `val/<class>/`. Run the same command again to resume.
+A folder has `train/<class>/` and `val/<class>/`. Run the same command again to resume. With
+more --epochs, the schedules are those of the longer run from there on.
 """
 
 import argparse
+import itertools
+import math
 import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +20,7 @@ import timm
 import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -60,6 +66,51 @@ def recipe(
     return distiller, torch.optim.AdamW(distiller.param_groups(1e-4))
 
 
+class Folder(datasets.ImageFolder):
+    """Labels follow the classes of `train/`. Hidden files and folders are left out."""
+
+    def __init__(self, root: Path, transform: Any) -> None:
+        def is_image(name: str) -> bool:
+            hidden = any(part.startswith(".") for part in Path(name).relative_to(root).parts)
+            return datasets.folder.is_image_file(name) and not hidden
+
+        super().__init__(root, transform, is_valid_file=is_image, allow_empty=True)
+        if not self.samples:
+            raise SystemExit(f"{root} has no images in folders named after their classes")
+
+    def find_classes(self, directory: str | Path) -> tuple[list[str], dict[str, int]]:
+        def names(folder: Path) -> list[str]:
+            if not folder.is_dir():
+                raise SystemExit(f"{folder} is no folder: --data needs train/ and val/ in it")
+            return sorted(x.name for x in folder.glob("[!.]*") if x.is_dir())
+
+        classes = names(Path(directory).with_name("train"))
+        if unknown := set(names(Path(directory))) - set(classes):
+            raise SystemExit(f"{directory} has classes that train/ lacks: {sorted(unknown)}")
+        if not classes:
+            raise SystemExit(f"{directory} has no folders named after classes")
+        return classes, {name: k for k, name in enumerate(classes)}
+
+    def check(self) -> None:
+        """Decode every image now, so that none stops an epoch."""
+
+        def is_broken(name: str) -> bool:
+            try:
+                with Image.open(name) as image:
+                    image.draft("RGB", (32, 32))  # a JPEG then decodes several times as fast
+                    image.load()
+            except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+                return True
+            return False
+
+        names = [name for name, _ in self.samples]
+        with ThreadPoolExecutor() as pool:
+            verdicts = tqdm(pool.map(is_broken, names), "checking", len(names), leave=False)
+            broken = list(itertools.compress(names, verdicts))
+        if broken:
+            raise SystemExit(f"remove the {len(broken)} unreadable images, such as {broken[:3]}")
+
+
 def load(options: argparse.Namespace, train: bool) -> Any:
     size = options.size
     crop = (
@@ -73,7 +124,9 @@ def load(options: argparse.Namespace, train: bool) -> Any:
         cifar = getattr(datasets, options.data.upper())
         data = cifar(options.out / "data", train, transform, download=True)
     else:
-        data = datasets.ImageFolder(Path(options.data) / ("train" if train else "val"), transform)
+        data = Folder(Path(options.data).expanduser() / ("train" if train else "val"), transform)
+        if RANK == 0:
+            data.check()
     sampler: Any = (
         DistributedSampler(data, int(os.environ.get("WORLD_SIZE", 1)), RANK) if train else None
     )
@@ -161,12 +214,36 @@ def parse() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     options.out = options.out or Path("runs", options.recipe)
+    if min(options.epochs, options.batch - 1, options.size - 31, options.workers + 1) < 1:
+        raise SystemExit("the least values are --epochs 1, --batch 2, --size 32 and --workers 0")
+    if options.teacher and not timm.is_model(options.teacher):
+        raise SystemExit(f"timm has no model {options.teacher!r}: give --teacher a ResNet's name")
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=options.out).close()
+    except OSError as error:
+        raise SystemExit(f"--out must be a folder that can be written to: {error}") from None
     return options
+
+
+def resume(checkpoint: Path, parts: dict[str, Any]) -> list[dict[str, float]]:
+    """Return the history so far."""
+    if not checkpoint.exists():
+        return []
+    state = torch.load(checkpoint, map_location=DEVICE)
+    try:
+        for key, part in parts.items():
+            part.load_state_dict(state[key])
+    except (RuntimeError, ValueError):
+        raise SystemExit(f"{checkpoint} has other models or classes: choose a new --out") from None
+    for schedule in parts["distiller"].modules():
+        if isinstance(schedule, terms.Cosine):
+            schedule.advance(None)  # --epochs may have changed
+    return state["history"]
 
 
 def main() -> None:
     options = parse()
-    options.out.mkdir(parents=True, exist_ok=True)
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)
     if "RANK" in os.environ:
@@ -184,25 +261,20 @@ def main() -> None:
     if options.recipe == "gram" and classes != 1000 and not checkpoint.exists():
         fit_classifier(teacher, training)
     distiller, optimizer = recipe(options, teacher, classes)
-    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs)
+    rates = [group["lr"] for group in optimizer.param_groups]
     parts = {
         "distiller": distiller,
         "optimizer": optimizer,
-        "rates": rates,
         "classifier": teacher.get_classifier(),
     }
-    history = []
-    if checkpoint.exists():
-        state = torch.load(checkpoint, map_location=DEVICE)
-        history = state["history"]
-        for key, part in parts.items():
-            part.load_state_dict(state[key])
+    history = resume(checkpoint, parts)
 
     model = parallel(distiller)
     for epoch in range(len(history), options.epochs):
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * (1 + math.cos(math.pi * epoch / options.epochs)) / 2
         means = train_epoch(model, distiller, optimizer, training, epoch)
         distiller.step(means["task"])
-        rates.step()
         if RANK == 0:
             history.append(means | {"accuracy": accuracy(distiller.student, validation)})
             print(

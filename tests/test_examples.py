@@ -1,6 +1,7 @@
 """Each example at a tiny size."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -106,3 +107,65 @@ def test_bert(tmp_path, monkeypatch, capsys):
     assert student.config.hidden_size == 8
     assert all(parameter.isfinite().all() for parameter in student.parameters())
     assert "epoch 2:  task" in capsys.readouterr().out
+
+
+def test_stray_files_and_a_class_that_validation_lacks(options, tmp_path):
+    images = pytest.importorskip("examples.images")
+    shutil.rmtree(tmp_path / "val/cat")
+    (tmp_path / "train/.ipynb_checkpoints").mkdir()
+    for name in ("train/dog/._0.png", "train/dog/notes.txt", "train/.ipynb_checkpoints/0.png"):
+        (tmp_path / name).touch()
+    training, validation = (images.Folder(tmp_path / split, None) for split in ("train", "val"))
+    assert (training.targets, validation.targets) == ([0] * 4 + [1] * 4, [1] * 4)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:200])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda root: (root / "val/dog/9.jpg").touch(), r"1 unreadable.*9\.jpg"),
+        (lambda root: cut_short(root / "train/cat/2.png"), r"1 unreadable.*2\.png"),
+        (lambda root: (root / "val/bird").mkdir(), "train/ lacks.*bird"),
+        (lambda root: shutil.rmtree(root / "val"), "val is no folder"),
+        (lambda root: (root / "out").touch(), "--out must be a folder"),
+    ],
+)
+def test_images_refuses_before_training(spoil, message, options, tmp_path, monkeypatch):
+    images = pytest.importorskip("examples.images")
+    spoil(tmp_path)
+    monkeypatch.delattr(images, "recipe")
+    with pytest.raises(SystemExit, match=message):
+        run(images.main, monkeypatch, "vid", *options, "--out", tmp_path / "out")
+
+
+def test_more_epochs_stretch_the_schedules(options, tmp_path, monkeypatch):
+    images, seen = pytest.importorskip("examples.images"), []
+
+    def note(model, distiller, optimizer, *_):
+        seen.append((optimizer.param_groups[0]["lr"], distiller.terms["kd"].temperature().item()))
+        return {"task": 1.0}
+
+    monkeypatch.setattr(images, "train_epoch", note)
+    for epochs in (1, 2):
+        run(images.main, monkeypatch, "gram", *options, f"--epochs={epochs}", "--out", tmp_path)
+    assert seen == [pytest.approx((1e-4, 4)), pytest.approx((0.5e-4, 2))]
+    with pytest.raises(SystemExit, match="choose a new --out"):
+        run(images.main, monkeypatch, "vid", *options, "--out", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "out", "message"),
+    [
+        (b"a b", "text.txt", "--out must be a folder"),
+        (b"\xff\xfea\x00", "out", "UTF-8"),
+        (b"a b", "out", "must be a BERT"),
+    ],
+)
+def test_bert_refuses_before_training(content, out, message, tmp_path, monkeypatch):
+    bert, text = pytest.importorskip("examples.bert"), tmp_path / "text.txt"
+    text.write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        run(bert.main, monkeypatch, text, "--teacher", tmp_path, "--out", tmp_path / out)
