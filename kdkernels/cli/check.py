@@ -52,6 +52,8 @@ def cases(dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, str, 
     yield "gram_loss", "positions swapped", [deep, 1.1 * deep.detach().flip(2, 3)]
     yield "attention_transfer_loss", "", [student, teacher]
     yield "similarity_loss", "", pair(16, 8, 6, 6)
+    next_student, next_teacher = pair(4, 72, 7, 7)
+    yield "fsp_loss", "", [[student, next_student], [teacher, next_teacher]]
 
 
 @accuracy.full_precision()

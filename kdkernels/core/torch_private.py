@@ -54,7 +54,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def uncompiled(module: nn.Module) -> nn.Module | None:
     """What `torch.compile` has wrapped, if this is its wrapper."""
-    return module._modules.get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
 def compiled_like(wrapper: Any, function: Callable[..., Any]) -> Callable[..., Any]:

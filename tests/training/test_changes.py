@@ -10,7 +10,7 @@ from torch import nn
 
 from kdkernels import Distiller, terms
 from tests.support import DEVICE, assert_near, signed
-from tests.training.models import Function, Images, half_squares, images, one_term
+from tests.training.models import Function, Images, half_squares, images, kd_rows, one_term
 
 
 def layers():
@@ -150,3 +150,12 @@ def test_frozen_layers_may_be_shared():
     batch = distiller.batch(x)
     assert torch.equal(batch.teacher_logits, teacher[1](body[0](x)))
     assert not torch.equal(batch.student_logits, student[1](body[0](x)))  # its dropout is on
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_teacher():
+    x, teacher, student = signed(2, 3), layers().to(DEVICE), layers().to(DEVICE)
+    these = {"it": terms.Logits()}
+    distiller = Distiller(torch.jit.script(teacher), student, example_inputs=x, terms=these)
+    assert_near(distiller(x).loss, kd_rows(student(x), teacher(x)).mean(), 1e-3)

@@ -208,3 +208,31 @@ def test_micro_batches_with_totals_give_the_whole_batchs_step():
     assert_same_step(distiller, outs[0].loss + outs[1].loss, distiller(**whole).loss)
     with pytest.raises(ValueError, match="same kinds of mask"):
         distiller.totals([whole, {"input_ids": ids}])
+
+
+def test_a_pixel_mask_is_pooled_to_an_images_tokens():
+    def forward(model, x):
+        patches = model.patch(x).flatten(2).mT
+        return torch.cat([patches[:, :1] * 2, patches], 1)
+
+    x, mask = signed(1, 1, 4, 4), torch.tensor([[[1, 1, 0, 0]] * 4], device=DEVICE)
+    distiller = one_term(
+        lambda: Function(forward, patch=nn.Conv2d(1, 3, 2, 2)), terms.GaussianNLL(""), x
+    )
+    own, theirs = (model(x)[:, [0, 1, 3]] for model in (distiller.student, distiller.teacher))
+    assert_near(distiller(x, mask=mask).loss, half_squares(own, theirs))
+
+
+def test_masks_totals_and_shifted_labels_compile_to_one_graph():
+    torch.compiler.reset()
+    these = {
+        "task": terms.CrossEntropy(),
+        "kd": terms.Logits(),
+        "gram": terms.Gram(Tap("mix", input=True)),
+    }
+    (ids, mask), models = tokens([6, 2]), (Tokens(6), Tokens(4))
+    distiller = Distiller(*models, example_inputs=ids, terms=these, shift_labels=True)
+    inputs = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids}
+    inputs["totals"] = distiller.totals([inputs, inputs])
+    compiled = torch.compile(distiller, fullgraph=True, backend="eager")
+    assert_same_terms(compiled(**inputs), distiller(**inputs))
