@@ -18,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     parser.addoption("--results", type=Path, default=Path("runs/speed.jsonl"))
     parser.addoption("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.addoption("--compile-steps", action="store_true", help="which takes minutes for each")
     parser.addoption("--warm", action="store_true", help="compile everything, and time nothing")
 
 

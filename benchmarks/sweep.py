@@ -19,8 +19,9 @@ SWEEPS = [
     ("programs_per_multiprocessor", [4, 8, 32], STREAMING + LOGITS),
     ("stages", [2, 3], STREAMING[:1] + LOGITS),
     ("tile", [1024, 4096], STREAMING),
-    ("warps", [2, 8], STREAMING + LOGITS),
-    ("class_tile", [2048, 8192], LOGITS),
+    ("warps", [2, 8], STREAMING),
+    ("long_row_tile", [4096, 16384], LOGITS),
+    ("long_row_warps", [8, 32], LOGITS),
     ("gram_stages", [2, 4], GRAMS),
     ("gram_tile", [64], GRAMS),
 ]

@@ -56,6 +56,7 @@ def stages(folder: Path, tiny: bool) -> list[Stage]:
         tests("real shapes", "tests/kernels/test_compiled_values.py"),
         tests("contract", "tests/contract", "tests/losses", "-m", "not gpu", "-k", "not torch"),
         Stage("settings", ["benchmarks.sweep", str(folder / "sweep.jsonl")]),
+        Stage("slice sizes", ["benchmarks.slice_sizes", str(folder / "slices.jsonl")]),
     ]
 
 

@@ -10,7 +10,8 @@ from .losses.kd import DistillationLoss as DistillationLoss, KDLoss as KDLoss
 from .losses.nst import NSTLoss as NSTLoss
 from .losses.patch_gram import PatchGramLoss as PatchGramLoss
 from .losses.similarity import SimilarityLoss as SimilarityLoss
-from .losses.vid import GaussianNLLLoss as GaussianNLLLoss, VIDLoss as VIDLoss
+from .losses.vid import GaussianNLLLoss as GaussianNLLLoss
+from .losses.vid_heads import VIDLoss as VIDLoss
 from .training.distiller import Distiller as Distiller
 from .training.taps.tap import Tap as Tap
 

@@ -31,7 +31,7 @@ from hypothesis import HealthCheck, settings
 
 import kdkernels
 from kdkernels.cli import accuracy
-from kdkernels.core import backends
+from kdkernels.core import backends, slicing
 from kdkernels.kernels.runtime import one_pass
 from tests.support import CHILDREN
 from tools import emulator, quick_interpreter, traffic
@@ -49,7 +49,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-torch.backends.cudnn.allow_tf32 = False
+torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
 
 _UNMET = {
     "gpu": not torch.cuda.is_available(),
@@ -119,6 +119,11 @@ def poisoned(monkeypatch):
 def kernels(poisoned):
     with kdkernels.backend("triton"):
         yield
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    monkeypatch.setattr(slicing, "rows_for", lambda *_: 2)
 
 
 @pytest.fixture

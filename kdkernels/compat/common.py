@@ -9,13 +9,17 @@ from torch import Tensor, nn
 from .. import functional
 from ..core import backends
 from ..losses.heads import pooled_alike
-from ..losses.vid import raw_variance
+from ..losses.vid_heads import Layer, raw_variance, vid_with_heads
 
 Layers = Sequence[Tensor]
 
 
 def raw_variances(channels: int, variance: float, eps: float) -> nn.Parameter:
     return nn.Parameter(torch.full((channels,), raw_variance(variance, eps)))
+
+
+def vid(head: nn.Module, raw_var: Tensor, student: Tensor, teacher: Tensor, eps: float) -> Tensor:
+    return vid_with_heads([Layer(head, raw_var, student, teacher, size=None)], eps)
 
 
 def summed_kd(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .. import functional
 from ..losses.fsp import pooled_fsp_losses
-from ..losses.heads import cast_for, pointwise_head, pooled_alike
-from .common import Layers, each_layer, pooled_layers, raw_variances, summed_kd
+from ..losses.heads import pointwise_head, pooled_alike
+from .common import Layers, each_layer, pooled_layers, raw_variances, summed_kd, vid
 
 Shapes = Sequence[Sequence[int]]
 
@@ -28,9 +28,7 @@ class VIDLoss(nn.Module):
         self.eps = eps
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        input, target = pooled_alike(input, target)
-        mean = self.regressor(cast_for(input, self))
-        return functional.vid_loss(mean, self.log_scale.view(-1, 1, 1), target, floor=self.eps)
+        return vid(self.regressor, self.log_scale, *pooled_alike(input, target), self.eps)
 
 
 class Attention(nn.Module):

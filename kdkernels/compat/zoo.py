@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from .. import functional
-from ..losses.heads import cast_for, pointwise_head
-from .common import raw_variances, summed_kd
+from ..losses.heads import pointwise_head
+from .common import raw_variances, summed_kd, vid
 
 
 class VID(nn.Module):
@@ -24,8 +24,7 @@ class VID(nn.Module):
             nn.init.kaiming_normal_(weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, fm_s: Tensor, fm_t: Tensor) -> Tensor:
-        mean = self.regressor(cast_for(fm_s, self))
-        return functional.vid_loss(mean, self.alpha.view(-1, 1, 1), fm_t, floor=self.eps)
+        return vid(self.regressor, self.alpha, fm_s, fm_t, self.eps)
 
 
 class AT(nn.Module):

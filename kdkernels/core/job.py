@@ -1,6 +1,8 @@
 """What travels from a loss's function to its formula or its kernels, all by name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -53,6 +55,19 @@ class Call(Protocol):
 
     def gradients(self, upstream: Tensor) -> Sequence[tuple[Tensor | None, ...]]:
         """For each layer, its named inputs with a gradient or None in each place."""
+
+
+EXPECTED: ContextVar[Tensor | None] = ContextVar("expected_upstream", default=None)
+
+
+@contextmanager
+def expected_upstream(upstream: Tensor) -> Iterator[None]:
+    """Spare the one-pass kernels in the block their guess. A wrong value costs only time."""
+    token = EXPECTED.set(upstream)
+    try:
+        yield
+    finally:
+        EXPECTED.reset(token)
 
 
 def by_layer(inputs: type[Layer], flat: Sequence[Any]) -> list[Layer]:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -50,6 +51,26 @@ def add_hook(module: nn.Module, hook: Hook, before: bool, key: object) -> Callab
 
 def has_hooks(module: nn.Module) -> bool:
     return len(module._forward_hooks) > 0
+
+
+def is_altered(module: nn.Module) -> bool:
+    """Whether it has hooks or a `forward` of its own. A profiler's global hooks are none."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    backward = module._backward_pre_hooks, module._backward_hooks
+    return any([len(each) > 0 for each in (*forward, *backward)]) or "forward" in module.__dict__
+
+
+def autograd_restored() -> AbstractContextManager[None]:
+    """Inside an operator, autograd is switched off below the level of `enable_grad`."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, name))
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return tensor._version
 
 
 def uncompiled(module: nn.Module) -> nn.Module | None:

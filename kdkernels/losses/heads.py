@@ -1,6 +1,6 @@
 """Layers that carry a student's features into the shape of a teacher's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.backends import is_autocast
+from ..core.torch_private import KeepsFloat32
 
 Size = Sequence[int]
 Masks = tuple[Tensor | None, Tensor | None]  # before and after resizing
@@ -23,17 +24,20 @@ def resized(features: Tensor, size: Size | None, mask: Tensor | None = None) -> 
     _check_axes(features, size)
     if mask is not None:
         kept = resized(mask.to(features.dtype), size)
-        return resized(_masked(features, mask), size) / kept.masked_fill(kept == 0, 1)
+        return resized(masked(features, mask), size) / kept.masked_fill(kept == 0, 1)
     return F.interpolate(features, tuple(size), mode=_INTERPOLATIONS[len(size)])
 
 
-def pooled_alike(first: Tensor, second: Tensor) -> list[Tensor]:
+def pooled_alike(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Average both down to the smaller size along each axis after the channels."""
     if first.shape[2:] == second.shape[2:]:
-        return [first, second]
+        return first, second
     _check_axes(first, second.shape[2:])
     size = tuple(min(a, b) for a, b in zip(first.shape[2:], second.shape[2:], strict=True))
-    return [x if x.shape[2:] == size else _POOLS[len(size)](x, size) for x in (first, second)]
+    first, second = [
+        x if x.shape[2:] == size else _POOLS[len(size)](x, size) for x in (first, second)
+    ]
+    return first, second
 
 
 def _check_axes(features: Tensor, size: Size) -> None:
@@ -51,9 +55,13 @@ class Pointwise(nn.Conv2d):
         super().__init__(in_channels, out_channels, 1, bias=bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim == 4:
-            return super().forward(input)
-        return F.linear(input.movedim(1, -1), self.weight.flatten(1), self.bias).movedim(-1, 1)
+        return pointwise(input, self.weight, self.bias)
+
+
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.ndim == 4:
+        return F.conv2d(x, weight, bias)
+    return F.linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
 
 
 def pointwise_head(
@@ -90,27 +98,61 @@ class VariationalFactor(nn.Module):
         self.conv2 = convolution(hidden_channels, 2 * teacher_channels, 3, padding=1)
 
     def forward(self, s: Tensor, size: Size | None = None) -> tuple[Tensor, Tensor]:
-        mu, raw = self.conv2(self.hidden(s, size)).chunk(2, 1)
+        mu, raw = self.conv2(factor_hidden(self.align, self.conv1, s, size, (None, None))).chunk(
+            2, 1
+        )
         # In float16 the floor would be subnormal, and 1 / variance would overflow.
         return mu, F.softplus(raw.to(torch.promote_types(raw.dtype, torch.float32))) + 1e-6
 
-    def hidden(self, s: Tensor, size: Size | None = None, masks: Masks = (None, None)) -> Tensor:
-        """What `conv2` reads. Masked positions are 0, as beyond the edge: no padding leaks."""
-        aligned = _masked(resized(self.align(s), size, masks[0]), masks[1])
-        return _masked(F.relu(self.conv1(aligned)), masks[1])
+
+def factor_hidden(
+    align: Callable[[Tensor], Tensor],
+    conv1: Callable[[Tensor], Tensor],
+    s: Tensor,
+    size: Size | None,
+    masks: Masks,
+) -> Tensor:
+    """What `conv2` reads. Masked positions are 0, as beyond the edge, so no padding leaks."""
+    aligned = masked(resized(align(s), size, masks[0]), masks[1])
+    return masked(F.relu(conv1(aligned)), masks[1])
 
 
-def _masked(features: Tensor, mask: Tensor | None) -> Tensor:
-    return features if mask is None else features.masked_fill(mask == 0, 0)
+class _Variances(KeepsFloat32, nn.ParameterDict):
+    pass
+
+
+class Halves(nn.Module):
+    """A layer that gives means and then variances, with separate parameters for the two."""
+
+    def __init__(self, layer: nn.Module, initial_raw: float) -> None:
+        super().__init__()
+        self.layer, self.mean, self.variance = layer, nn.ParameterDict(), _Variances()
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            mean, variance = (half.clone() for half in parameter.detach().chunk(2))
+            variance = variance.fill_(initial_raw) if name == "bias" else variance
+            self.mean[name], self.variance[name] = nn.Parameter(mean), nn.Parameter(variance)
+            setattr(layer, name, None)
+
+    def joined(self) -> dict[str, Tensor]:
+        return {
+            name: torch.cat([x, self.variance[name].to(x.dtype)]) for name, x in self.mean.items()
+        }
+
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.func.functional_call(self.layer, self.joined(), (input,))
+
+
+def masked(features: Tensor, mask: Tensor | None) -> Tensor:
+    return features if mask is None else torch.where(mask, features, 0)
 
 
 def predict(
-    head: nn.Module, student: Tensor, size: Size, masks: Masks = (None, None), *extra: object
+    head: nn.Module, student: Tensor, size: Size | None, masks: Masks = (None, None), *extra: object
 ) -> Tensor:
     """Run a head and bring its output to `size`. A `VariationalFactor`'s stays packed and raw."""
-    student = cast_for(student, head)
+    student = cast_for(masked(student, masks[0]), head)
     if isinstance(head, VariationalFactor):
-        return head.conv2(head.hidden(student, size, masks))
+        return head.conv2(factor_hidden(head.align, head.conv1, student, size, masks))
     return resized(head(student, *extra), size, masks[0])
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Generic, Literal, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +12,8 @@ from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, T, Weight, arguments, backends
 from ..core.maths import at_least_float32, reduce, weighted
-from ..core.torch_private import KeepsFloat32
-from .heads import VariationalFactor, pointwise_head, predict
 
 Variance = Tensor | float | Sequence[Tensor | float]
-DEFAULT_FLOOR = 0.01
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -209,76 +206,6 @@ def gaussian_nll_loss(
         layers.append(_layer(m, v, t, w, "var"))
     options = _options(False, eps, math.log(math.tau) if full else 0.0, reduction)
     return arguments.reduced(Job(layers, options, per_layer))
-
-
-def raw_variance(variance: float, floor: float) -> float:
-    """The value whose softplus, plus `floor`, is `variance`."""
-    if not floor < variance < math.inf:
-        raise ValueError(f"the initial variance {variance} must be finite, above the floor {floor}")
-    return variance - floor + math.log(-math.expm1(floor - variance))
-
-
-class VIDLoss(KeepsFloat32):
-    """Predicts the teacher's features from the student's, and scores that by a Gaussian NLL.
-
-    `variance` is learned for each `"channel"`, predicted for each `"element"`, or `"fixed"`.
-    `head` maps (N, student_channels, ...) to the teacher's channels, or for `"element"` to
-    twice as many, means first. By default it is three 1x1 layers.
-    """
-
-    raw_var: Tensor
-
-    def __init__(
-        self,
-        student_channels: int,
-        teacher_channels: int,
-        hidden_channels: int | None = None,
-        *,
-        head: nn.Module | None = None,
-        variance: Literal["channel", "element", "fixed"] | None = None,
-        initial_variance: float = 5.0,
-        floor: float = DEFAULT_FLOOR,
-    ) -> None:
-        super().__init__()
-        variance = variance or ("element" if isinstance(head, VariationalFactor) else "channel")
-        if variance not in ("channel", "element", "fixed"):
-            raise ValueError(f"unknown variance {variance!r}: use 'channel', 'element' or 'fixed'")
-        self.variance, self.floor = variance, floor
-        start = torch.full((teacher_channels,), raw_variance(initial_variance, floor))
-        if variance == "channel":
-            self.raw_var = nn.Parameter(start)
-        elif variance == "fixed":
-            self.register_buffer("raw_var", start)
-        if head is None:
-            # A predicted variance starts from the bias, so that it too starts as asked.
-            bias = torch.cat([torch.zeros_like(start), start]) if variance == "element" else None
-            outputs = teacher_channels if bias is None else len(bias)
-            hidden = hidden_channels or teacher_channels
-            head = pointwise_head(student_channels, hidden, outputs, bias)
-        self.head = head
-
-    def forward(self, student: Tensor, teacher: Tensor, weight: Tensor | None = None) -> Tensor:
-        prediction = predict(self.head, student, teacher.shape[2:])
-        return self.score([self], [prediction], [teacher], weight)
-
-    @staticmethod
-    def score(
-        losses: Sequence["VIDLoss"],
-        predictions: Sequence[Tensor],
-        teachers: Sequence[Tensor],
-        weight: Weight = None,
-        per_layer: bool = False,
-    ) -> Tensor:
-        """The sum over layers whose modules share a kind of variance and a floor, in one call."""
-        options: Any = {"floor": losses[0].floor, "weight": weight, "per_layer": per_layer}
-        if losses[0].variance == "element":
-            return packed_vid_loss(predictions, teachers, **options)
-        means, raw_vars = [], []
-        for loss, mean, teacher in zip(losses, predictions, teachers, strict=True):
-            channels = len(loss.raw_var)
-            means.append(mean[:, :channels] if isinstance(loss.head, VariationalFactor) else mean)
-            raw_vars.append(loss.raw_var.view(channels, *(1,) * (teacher.ndim - 2)))
-        return vid_loss(means, raw_vars, teachers, **options)
 
 
 class GaussianNLLLoss(nn.Module):

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import nn
 
 from .schedules import Schedule
+from .stored import StoredExample
 from .taps.example import Example
 from .taps.wiring import Wiring
 from .teacher import Teacher
-from .terms.base import Batch, Term
+from .terms.base import Batch, TeacherExample, Term
 from .undisturbed import sample
 
 
@@ -43,7 +44,7 @@ def settle(
     terms: Sequence[Term],
     student: nn.Module,
     wiring: Wiring,
-    teacher: Teacher,
+    teacher: Teacher | StoredExample,
     example: Callable[[], Batch],
 ) -> None:
     """Leaves the student in the mode whose outputs the terms were settled on."""
@@ -52,12 +53,12 @@ def settle(
         return Example(student, wiring, example().student_given)
 
     student.eval()  # batch norm cannot train on an example of one sample
-    teacher.model.eval()
-    theirs = own = run_student()
-    if any(term.uses_teacher for term in terms):
+    own = run_student()
+    theirs: TeacherExample = teacher if isinstance(teacher, StoredExample) else own
+    if isinstance(teacher, Teacher) and any(term.uses_teacher for term in terms):
         given = teacher.fitted(example().teacher_given, sample(student).dtype)
-        theirs = Example(teacher.model, teacher.wiring, given)
-        if any(each.requires_grad for each in theirs.trace.used & set(student.parameters())):
+        theirs = run = Example(teacher.model.eval(), teacher.wiring, given)
+        if any(each.requires_grad for each in run.trace.used & set(student.parameters())):
             raise ValueError(
                 "the teacher uses parameters that the student trains: pass a copy.deepcopy"
             )
@@ -67,7 +68,8 @@ def settle(
             term.settle(own, theirs)
         pairs = [pair for term in terms for pair in term.tapped]
         wiring.read(layer.source for layer, _ in pairs)
-        teacher.wiring.read(layer.source for _, layer in pairs)
+        if isinstance(teacher, Teacher):
+            teacher.wiring.read(layer.source for _, layer in pairs)
 
     # Training mode may have side effects, so it runs only where the outputs may differ in it.
     with contextlib.suppress(ValueError, RuntimeError):

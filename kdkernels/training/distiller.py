@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ..core.torch_private import Converting, tree_map_only
-from . import building, diagnosis, distributed, hugging_face, items
+from . import building, diagnosis, distributed, hugging_face, items, stored
 from .inputs import TARGET, Given, Inputs, unpack
 from .schedules import Schedule, WarmupPlateau, current
+from .stored import Stored
 from .taps.wiring import Wiring
 from .teacher import Teacher
 from .terms.base import Batch, Term, stacked
@@ -29,7 +30,8 @@ class Distiller(Converting):
     """Runs both models once, and adds up the weighted `terms`.
 
     Inputs are a tensor, a tuple of positional arguments or a mapping of keywords. The teacher
-    is frozen, and is in neither `parameters()` nor `state_dict()`.
+    is frozen, and is in neither `parameters()` nor `state_dict()`. It may be None, given the
+    example's `teacher_outputs`.
     """
 
     student: nn.Module
@@ -38,12 +40,13 @@ class Distiller(Converting):
 
     def __init__(
         self,
-        teacher: nn.Module,
+        teacher: nn.Module | None,
         student: nn.Module,
         *,
         example_inputs: Inputs,
         terms: Mapping[str, Term],
         teacher_example_inputs: Inputs | None = None,
+        teacher_outputs: Stored | None = None,
         shift_labels: bool | None = None,
     ) -> None:
         super().__init__()
@@ -53,29 +56,35 @@ class Distiller(Converting):
         self.terms = nn.ModuleDict(building.unused(terms))
         pairs = [pair for term in self.terms.values() for pair in term.pairs]
         self._student = Wiring(student, "student", [tap for tap, _ in pairs])
-        self._teacher = Teacher(teacher, Wiring(teacher, "teacher", [tap for _, tap in pairs]))
+        self._teacher = None if teacher is None else Teacher(teacher, [tap for _, tap in pairs])
+        self._same_inputs = teacher_example_inputs is None
         self._student.rules.shift_labels = shift_labels
         self._student.rules.needs_labels |= any(isinstance(x, ModelLoss) for x in terms.values())
         self.register_state_dict_post_hook(hugging_face.untie)
-        self._build(example_inputs, teacher_example_inputs)
+        extra = {"teacher_inputs": teacher_example_inputs, "teacher_outputs": teacher_outputs}
+        self._build(example_inputs, extra)
 
     @property
-    def teacher(self) -> nn.Module:
-        return self._teacher.model
+    def teacher(self) -> nn.Module | None:
+        return self._teacher.model if self._teacher else None
 
     @property
     def argument_names(self) -> tuple[str, ...]:
-        return self._student.rules.names
+        return *self._student.rules.names, "teacher_outputs"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "teacher":
-            self._teacher.wiring.replace(self.teacher, value)
-            self._teacher.model = value
-        else:
-            if name == "student":
-                self._student.replace(self.student, value)
+        if name == "student":
+            self._student.replace(self.student, value)
+        if name != "teacher":
             super().__setattr__(name, value)
-        if name in ("student", "teacher"):
+        elif value is None:
+            self._teacher = None
+        elif self._teacher is None:
+            raise ValueError("this Distiller takes stored outputs: build a new one for a teacher")
+        else:
+            self._teacher.wiring.replace(self._teacher.model, value)
+            self._teacher.model = value
+        if name in ("student", "teacher") and self._teacher:
             self._teacher.freeze(self.student)
 
     @hugging_face.ShowsArguments
@@ -84,7 +93,8 @@ class Distiller(Converting):
     ) -> Output:
         """Takes the arguments of `batch`. With `totals`, the loss is a part of one mean."""
         observer = kwargs.pop("_observer", None)
-        batch = self.batch(*args, labels=labels, **kwargs)
+        only_taps = all([x.reads_only_taps or not x.uses_teacher for x in self.terms.values()])
+        batch = self._run(self._before_running(*args, labels=labels, **kwargs), only_taps)
         if observer:
             return observer(batch._replace(across_ranks=False))
         wrapped = torch.is_grad_enabled() and distributed.is_parallel(self.student)
@@ -104,21 +114,41 @@ class Distiller(Converting):
 
     def batch(self, *args: Any, **kwargs: Any) -> Batch:
         """Run both models. See `_before_running` for the keywords that are the Distiller's own."""
-        batch = self._before_running(*args, **kwargs)
+        return self._run(self._before_running(*args, **kwargs), only_taps=False)
+
+    def teacher_outputs(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Run the teacher alone on a call's arguments, for later calls' `teacher_outputs=`."""
+        terms, given = (
+            list(self.terms.values()),
+            self._before_running(*args, **kwargs).teacher_given,
+        )
+        only_taps = all([x.reads_only_taps or not x.uses_teacher for x in terms])
+        return stored.store(terms, *self._run_teacher(given, only_taps), given)
+
+    def _run_teacher(self, given: Given, only_taps: bool) -> tuple[Any, dict[str, Tensor]]:
+        if self._teacher is None:
+            raise ValueError("there is no teacher: pass the batch's teacher_outputs=")
+        return self._teacher.run(given, sample(self.student).dtype, only_taps)
+
+    def _run(self, batch: Batch, only_taps: bool) -> Batch:
         # The teacher goes first, so that its activations are gone before the student's pile up.
-        teacher: Any = None, {}
-        if any([term.uses_teacher for term in self.terms.values()]):
-            teacher = self._teacher.run(batch.teacher_given, sample(self.student).dtype)
+        teacher: Any = batch.teacher_output, batch.teacher_features
+        is_stored = batch.teacher_given.stored_grids is not None
+        if not is_stored and any([term.uses_teacher for term in self.terms.values()]):
+            teacher = self._run_teacher(batch.teacher_given, only_taps)
         output, features = self._student.run(self.student, batch.student_given)
         found = [*features.values(), *[x for _, x in items.tensors(output)]]
         if any([x.device != found[0].device for _, x in items.tensors(teacher)]):
             teacher = tree_map_only(Tensor, lambda x: x.to(found[0].device), teacher)
-        return batch._replace(
+        batch = batch._replace(
             student_output=output,
             teacher_output=teacher[0],
             student_features=features,
             teacher_features=teacher[1],
         )
+        if is_stored:
+            stored.check_fit(list(self.terms.values()), batch, self._same_inputs)
+        return batch
 
     def _before_running(
         self,
@@ -127,18 +157,19 @@ class Distiller(Converting):
         mask: Tensor | None = None,
         term_mask: Any = ...,
         teacher_inputs: Inputs | None = None,
+        teacher_outputs: Stored | None = None,
         **kwargs: Any,
     ) -> Batch:
         student = self._student.rules.sort((args, kwargs), labels, mask, term_mask)
-        own_args, own = (args, dict(kwargs)) if teacher_inputs is None else unpack(teacher_inputs)
-        rules = self._teacher.wiring.rules
-        if teacher_inputs is not None and any([name in own for name in rules.mask_arguments()]):
-            mask, term_mask = None, ...  # the call's masks are those of the student's tokens
-        keywords = own.pop("labels", labels), own.pop("mask", mask), own.pop("term_mask", term_mask)
-        teacher: Given = rules.sort((own_args, own), *keywords, scored=False)
+        features: dict[str, Tensor] = {}
+        output, teacher = None, Given((), {}, {}, None, None)
+        if teacher_outputs is not None:
+            output, features, teacher = stored.load(teacher_outputs)
+        elif self._teacher:
+            teacher = self._teacher.given((args, kwargs), teacher_inputs, labels, mask, term_mask)
         across_ranks = self.training and torch.is_grad_enabled() and distributed.world_size() > 1
-        mask = student.masks.get(TARGET)
-        return Batch(None, None, {}, {}, labels, mask, args, kwargs, across_ranks, student, teacher)
+        rest = labels, student.masks.get(TARGET), args, kwargs, across_ranks, student, teacher
+        return Batch(None, output, {}, features, *rest)
 
     def totals(self, micro_batches: Iterable[Inputs]) -> Totals:
         """Count what each term averages over. Calls with `totals=` then add up to one mean.
@@ -204,47 +235,51 @@ class Distiller(Converting):
         return findings
 
     def train(self, mode: bool = True) -> Self:
-        self.teacher.eval()
+        if self.teacher is not None:
+            self.teacher.eval()
         return super().train(mode)
 
     def _convert(self, tensors: Callable[[], object]) -> None:
         """A teacher on the student's device moves with it, and keeps its dtype."""
-        together = sample(self.teacher).device == sample(self.student).device
+        before = sample(self.student).device
         tensors()
-        if together:
+        if self.teacher is not None and sample(self.teacher).device == before:
             self.teacher.to(sample(self.student).device)
 
     def _variance_parameters(self) -> list[nn.Parameter]:
         return [each for term in self.terms.values() for each in term.variance_parameters()]
 
-    def _build(self, inputs: Inputs, teacher_inputs: Inputs | None) -> None:
-        device, dtype = sample(self.student).device, sample(self.student).dtype
+    def _build(self, inputs: Inputs, extra: dict[str, Any]) -> None:
+        device, dtype, terms = (
+            sample(self.student).device,
+            sample(self.student).dtype,
+            list(self.terms.values()),
+        )
 
-        def on_example(method: Callable[..., Batch]) -> Batch:
+        def example() -> Batch:
             args, kwargs = tree_map_only(Tensor, lambda x: x.to(device, copy=True), unpack(inputs))
-            return method(*args, **{"teacher_inputs": teacher_inputs} | kwargs)
+            unused = {"teacher_outputs": None} if self._teacher else {}
+            return self._before_running(*args, **extra | kwargs | unused)
 
+        outputs = (extra | unpack(inputs)[1])["teacher_outputs"]
+        if self._teacher is None and outputs is None and any(x.uses_teacher for x in terms):
+            raise ValueError("with no teacher, pass the example's teacher_outputs=")
+        teacher = self._teacher or stored.StoredExample(outputs or {})
         with (
             undisturbed(self, self.teacher),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
         ):
-            terms = list(self.terms.values())
-            building.settle(
-                terms,
-                self.student,
-                self._student,
-                self._teacher,
-                lambda: on_example(self._before_running),
-            )
-            batch = on_example(self.batch)
+            building.settle(terms, self.student, self._student, teacher, example)
+            batch = self._run(example(), only_taps=False)
             for term in terms:
                 term.build(batch)
         self.terms.to(device)
         for parameter in self.terms.parameters():
             parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32))
         distributed.forget_root(self.student)
-        self._teacher.freeze(self.student)
+        if self._teacher:
+            self._teacher.freeze(self.student)
         building.mark_used(terms)
 
 

@@ -44,6 +44,10 @@ def flags_for(model: nn.Module, items: Iterable[str]) -> dict[str, bool]:
     return {f"output_{kind}": True for kind in kinds if is_own(model)}
 
 
+def without_cache(model: nn.Module, parameters: Iterable[str]) -> dict[str, bool]:
+    return {"use_cache": False} if is_own(model) and "use_cache" in parameters else {}
+
+
 def decoder_labels(named: Mapping[str, Any], labels: Any) -> Tensor | None:
     """The labels, if a model with a decoder must make that decoder's input from them."""
     given = any([named.get(name) is not None for name in DECODER_INPUTS])

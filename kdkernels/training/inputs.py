@@ -16,6 +16,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 SOURCE, TARGET = "<source>", "<target>"
 _SOURCE_MASKS = *hugging_face.SOURCE_MASKS, "src_key_padding_mask"
 _TARGET_MASKS = hugging_face.TARGET_MASK, "tgt_key_padding_mask"
+MASK_ARGUMENTS = *_SOURCE_MASKS, *_TARGET_MASKS
 
 
 class Given(NamedTuple):
@@ -26,6 +27,7 @@ class Given(NamedTuple):
     masks: dict[str, Tensor]  # true at real positions
     labels: Any  # one for each row of the logits
     labelled: Tensor | None  # the rows whose labels may count
+    stored_grids: dict[str, tuple[int, int]] | None = None  # if stored outputs stand for the model
 
     def signal(self, axes: int) -> Tensor | None:
         """The first floating input with this many axes or more."""
@@ -59,9 +61,6 @@ class Conventions:
         self.mask_names: tuple[str, ...] = ()  # that taps ask for
         self.flags: dict[str, bool] = {}
         self.shift_labels: bool | None = None
-
-    def mask_arguments(self) -> tuple[str, ...]:
-        return *_SOURCE_MASKS, *_TARGET_MASKS
 
     def sort(
         self, arguments: Arguments, labels: Any, mask: Any, term_mask: Any, scored: bool = True

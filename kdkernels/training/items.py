@@ -1,6 +1,5 @@
 """Picks tensors from what a module returns: tuples, lists, mappings and dataclasses."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ def children(output: Any) -> dict[str, Any]:
     if isinstance(output, list | tuple):
         names = getattr(output, "_fields", None) or map(str, range(len(output)))
         return dict(zip(names, output, strict=True))
-    return vars(output) if dataclasses.is_dataclass(output) else {}
+    return vars(output) if hasattr(output, "__dataclass_fields__") else {}
 
 
 def path_of(item: str | int) -> Path:

@@ -69,7 +69,3 @@ def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 def absent(logits: Tensor, mask: Tensor | None) -> Tensor:
     return logits if mask is None else torch.where(mask, logits, -torch.inf)
-
-
-def zeroed(features: Tensor, mask: Tensor | None) -> Tensor:
-    return features if mask is None else torch.where(mask, features, 0)

@@ -29,7 +29,7 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def undisturbed(model: nn.Module, teacher: nn.Module) -> Iterator[None]:
+def undisturbed(model: nn.Module, teacher: nn.Module | None) -> Iterator[None]:
     """The model works on copies of its buffers. Its modes and the random state are restored."""
     buffers = [
         (module, name, buffer)
@@ -40,7 +40,9 @@ def undisturbed(model: nn.Module, teacher: nn.Module) -> Iterator[None]:
     copies = [buffer.clone() for _, _, buffer in buffers]
     for (module, name, _), copy in zip(buffers, copies, strict=True):
         setattr(module, name, copy)
-    devices = list({sample(model).device, sample(teacher).device} - {torch.device("cpu")})
+    devices = list(
+        {sample(x).device for x in (model, teacher) if x is not None} - {torch.device("cpu")}
+    )
     kind = devices[0].type if devices else "cuda"
     try:
         with modes_kept(model), torch.random.fork_rng(devices, device_type=kind):

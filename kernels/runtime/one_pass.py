@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kdkernels.core.job import EXPECTED
+
 from . import maths
 from .launch import Launcher, Tensors
 from .layout import cdiv
@@ -53,9 +55,17 @@ class OnePass(Launcher[Outputs]):
     guesses: Tensor | None = None
 
     def loss(self) -> Tensor:
-        if any(self.setup.needs):
-            self.guesses = guess_table(self.scratch.device, self.setup.dtype)
-        self._pass(GUESSING.value, self.scratch)  # any pointer of the upstream's type
+        expected, learning = EXPECTED.get(), any(self.setup.needs)
+        if (
+            learning
+            and expected is not None
+            and expected.dtype == self.setup.dtype
+            and not self.setup.per_layer
+        ):
+            self.prepare(expected)
+        else:
+            self.guesses = guess_table(self.scratch.device, self.setup.dtype) if learning else None
+            self._pass(GUESSING.value, self.scratch)  # any pointer of the upstream's type
         return self.total() if self.unreduced is None else self.unreduced
 
     def prepare(self, upstream: Tensor) -> None:

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from kdkernels import functional, reference
+from kdkernels import VariationalFactor, VIDLoss, functional, reference
+from kdkernels.core import slicing
 from kdkernels.kernels.runtime import tuning
 from tests.support import gram_distance, learned, signed
 
@@ -117,14 +120,69 @@ LOSSES = {
 }
 
 
-def each(condition=lambda loss: True):
+class Headed(NamedTuple):
+    """A loss with a head inside, which runs in slices. Its weights are its last arguments."""
+
+    module: nn.Module
+    by_hand: Callable  # from a student, a teacher and the weights
+    shape: tuple = (3, 2, 3, 4)
+    settings: None = None
+
+    def make(self, dtype=torch.float32, shape=None, teacher_learns=False):
+        shape = shape or self.shape
+        teacher = signed(shape[0], 9, *shape[2:], dtype=dtype).requires_grad_(teacher_learns)
+        weights = [learned(signed(*x.shape, dtype=dtype) / 4) for x in self.module.parameters()]
+        return learned(signed(*shape, dtype=dtype)), teacher, *weights
+
+    def __call__(self, student, teacher, *weights):
+        names = [name for name, _ in self.module.named_parameters()]
+        state = dict(zip(names, weights, strict=True))
+        return torch.func.functional_call(self.module, state, (student, teacher))
+
+    def reference(self, *arguments):
+        return self.by_hand(*arguments)
+
+
+def _pointwise(s, t, raw_var, first, second, third):
+    mean = F.conv2d(F.conv2d(F.conv2d(s, first).relu(), second).relu(), third)
+    return reference.vid_loss(mean, raw_var.view(-1, 1, 1), t, floor=0.01)
+
+
+def _factor(s, t, *weights):
+    hidden = F.conv2d(F.conv2d(s, *weights[:2]), *weights[2:4], padding=1).relu()
+    return reference.packed_vid_loss(F.conv2d(hidden, *weights[4:], padding=1), t, floor=0.01)
+
+
+class _Adapted(nn.Conv2d):
+    def forward(self, s, t):
+        if not slicing.can_slice([s, t, self.weight]):
+            return functional.gram_attention_loss(super().forward(s), t)
+        shared = None, self.weight, None
+        return slicing.total("GramAttention", (), (s, t, None, None), shared, 2) / len(s)
+
+
+HEADED = {
+    "vid-sliced": Headed(VIDLoss(2, 9), _pointwise),
+    "vid-folded": Headed(VIDLoss(2, 9, head=VariationalFactor(2, 9, 3)), _factor),
+    "adapted": Headed(
+        _Adapted(2, 9, 1, bias=False),
+        lambda s, t, weight: reference.gram_attention_loss(F.conv2d(s, weight), t),
+    ),
+}
+
+
+def each(condition=lambda loss: True, headed=False):
     chosen = {name: loss for name, loss in LOSSES.items() if condition(loss)}
+    chosen |= HEADED if headed else {}
     return pytest.mark.parametrize("loss", chosen.values(), ids=list(chosen))
 
 
 every_loss = each()
 # For a promise that is kept above the kernels, so that the Gram engine's form cannot matter.
 one_form = each(lambda loss: loss.shape == Loss._field_defaults["shape"])
+# The same, and the losses with a head inside, which follow autocast and round in their own dtype.
+every_loss_and_head = each(headed=True)
+one_form_and_heads = each(lambda loss: loss.shape == Loss._field_defaults["shape"], headed=True)
 
 
 def remade(change, arguments):

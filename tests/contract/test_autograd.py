@@ -12,9 +12,11 @@ from kdkernels.cli import accuracy
 from tests.contract.losses import (
     each,
     every_loss,
+    every_loss_and_head,
     gradients,
     inputs,
     one_form,
+    one_form_and_heads,
     tensors,
     true_gradients,
     wide,
@@ -27,7 +29,7 @@ from tests.support import (
 )
 
 
-@one_form
+@one_form_and_heads
 def test_any_upstream_gradient_in_any_order(loss, kernels):
     arguments = loss.make()
     first = {}
@@ -53,7 +55,7 @@ def test_a_different_upstream_gradient_for_each_layer(loss, backend):
     assert_near(expanded, [g for layer in layers for g in true_gradients(loss, layer)])
 
 
-@every_loss
+@every_loss_and_head
 def test_backward_twice_and_inputs_unchanged(loss, backend):
     arguments = loss.make()
     before = [x.clone() for x in tensors(arguments)]
@@ -69,7 +71,7 @@ def test_backward_twice_and_inputs_unchanged(loss, backend):
     assert_same_bits(tensors(arguments), before)
 
 
-@one_form
+@one_form_and_heads
 def test_several_forwards_before_their_backwards(loss, kernels):
     calls = [loss.make() for _ in range(4)]
     values = [loss(*arguments) for arguments in calls]
@@ -80,7 +82,7 @@ def test_several_forwards_before_their_backwards(loss, kernels):
         )
 
 
-@one_form
+@one_form_and_heads
 @pytest.mark.parametrize("how", ["checkpoint", "reentrant", "save_on_cpu"])
 def test_checkpointing_and_offloading(loss, how, backend):
     arguments = tree_map(
@@ -107,7 +109,7 @@ def test_a_backend_changed_under_a_checkpoint_is_an_error(loss, backends):
         value.backward()
 
 
-@one_form
+@one_form_and_heads
 def test_an_input_changed_after_forward_raises(loss, kernels):
     arguments = tree_map(torch.clone, loss.make())
     value = loss(*arguments)
@@ -139,7 +141,7 @@ def test_gradscaler_saves_small_gradients_and_sees_overflow(loss, backend):
     assert scaled_step(torch.inf)[1] == 32768
 
 
-@one_form
+@one_form_and_heads
 @pytest.mark.parametrize("name", ["reference", "triton", "torch"])
 def test_first_and_second_derivatives(loss, name):
     arguments = loss.make(torch.float64, (2, *loss.shape[1:]), teacher_learns=True)
@@ -154,7 +156,7 @@ def test_first_and_second_derivatives(loss, name):
         assert torch.autograd.gradgradcheck(call, flat, fast_mode=True)
 
 
-@every_loss
+@every_loss_and_head
 def test_a_gradient_penalty_beside_another_term(loss, backend):
     def penalty_gradient(function, arguments):
         x = tensors(arguments)[0]
@@ -169,7 +171,7 @@ def test_a_gradient_penalty_beside_another_term(loss, backend):
     )
 
 
-@one_form
+@one_form_and_heads
 def test_torch_func_is_right_or_says_that_it_is_unsupported(loss):
     arguments = loss.make()
     first, *rest = tree_map(torch.detach, arguments)

@@ -9,7 +9,13 @@ from torch.utils._pytree import tree_map
 import kdkernels
 from kdkernels.core import operators
 from kdkernels.kernels.runtime import one_pass
-from tests.contract.losses import gradients, one_form, true_gradients, wide
+from tests.contract.losses import (
+    gradients,
+    one_form,
+    one_form_and_heads,
+    true_gradients,
+    wide,
+)
 from tests.support import (
     LAYOUTS,
     assert_near,
@@ -18,7 +24,7 @@ from tests.support import (
 )
 
 
-@one_form
+@one_form_and_heads
 @pytest.mark.parametrize(
     ("name", "dynamic"),
     [

@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from tests.contract.losses import LOSSES, gradients, inputs, tensors
+from tests.contract.losses import every_loss, every_loss_and_head, gradients, inputs, tensors
 from tests.support import assert_accurate, assert_near, assert_same_bits
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("loss", LOSSES.values(), ids=list(LOSSES))]
+pytestmark = pytest.mark.gpu
 
 
+@every_loss_and_head
 def test_graph_capture_with_a_changing_upstream_gradient(loss):
     arguments, upstream = loss.make(), torch.ones((), device="cuda")
     stream = torch.cuda.Stream()
@@ -28,6 +29,7 @@ def test_graph_capture_with_a_changing_upstream_gradient(loss):
         assert_same_bits(captured, gradients(loss(*arguments), arguments, upstream))
 
 
+@every_loss_and_head
 def test_torch_compile_with_its_own_cuda_graphs(loss):
     torch.compiler.reset()
     compiled = torch.compile(lambda *a: 3 * loss(*a), fullgraph=True, mode="reduce-overhead")
@@ -38,6 +40,7 @@ def test_torch_compile_with_its_own_cuda_graphs(loss):
         )
 
 
+@every_loss
 def test_two_streams_with_different_weights(loss):
     calls = [(torch.cuda.Stream(), loss.make(), torch.tensor(w, device="cuda")) for w in (2.0, 3.0)]
     want = [gradients(loss(*arguments), arguments, w) for _, arguments, w in calls]
@@ -52,6 +55,7 @@ def test_two_streams_with_different_weights(loss):
         assert_same_bits(grads, want[k % 2])
 
 
+@every_loss
 def test_a_second_device(loss):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -59,6 +63,7 @@ def test_a_second_device(loss):
     assert_accurate(loss.name, *moved, **loss.options)
 
 
+@every_loss_and_head
 def test_no_synchronisation(loss):
     arguments = loss.make()
     torch.cuda.set_sync_debug_mode("error")
@@ -69,6 +74,7 @@ def test_no_synchronisation(loss):
     assert all(x.grad.isfinite().all() for x in inputs(arguments))
 
 
+@every_loss
 @pytest.mark.xdist_group("most of the card")
 @pytest.mark.parametrize("copies", ["samples", "elements"])
 def test_sizes_past_the_limits_of_a_grid_and_of_int32(loss, copies):

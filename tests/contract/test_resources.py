@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 import kdkernels
 from tests.contract.losses import (
     LOSSES,
-    every_loss,
+    every_loss_and_head,
     gradients,
     on_meta,
     one_form,
@@ -37,7 +37,7 @@ def test_no_gradient_work_without_grad_mode(loss, mode):
         assert_near(loss(*small), loss.reference(*small))
 
 
-@every_loss
+@every_loss_and_head
 def test_the_host_reads_nothing_and_launches_under_the_inputs_device(loss, monkeypatch):
     """Reading a meta tensor's value raises."""
     arguments, guarded = on_meta(loss.make()), []
@@ -95,7 +95,7 @@ def test_memory_grows_neither_with_steps_nor_with_shapes(name, unreadable):
             tracemalloc.stop()
 
 
-@every_loss
+@every_loss_and_head
 def test_a_finished_step_holds_no_tensor(loss, kernels):
     arguments = loss.make()
     gradients(loss(*arguments), arguments)

@@ -12,6 +12,7 @@ from tests.contract.losses import (
     inputs,
     on_meta,
     one_form,
+    one_form_and_heads,
     remade,
     tensors,
     true_gradients,
@@ -32,7 +33,7 @@ def test_mixed_devices_are_refused(loss):
         loss(*loss.arguments(student, teacher))
 
 
-@one_form
+@one_form_and_heads
 def test_a_teacher_made_under_inference_mode(loss, backend):
     arguments = loss.make()
     with torch.inference_mode():

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import kdkernels
 from kdkernels import Distiller, terms
+from kdkernels.core import slicing
 from tests.training.models import Tokens
 
 WAYS = [
@@ -38,7 +39,8 @@ def problem(way):
         "patch": terms.PatchGram("mix", weight=5),
         "hint": terms.GaussianNLL("mix"),
         "attention": terms.AttentionTransfer("mix"),
-        "idle": terms.GramAttention("mix", weight=0),
+        "gram": terms.GramAttention("mix"),
+        "idle": terms.Gram("mix", weight=0),
     }
     these |= {} if "accumulating" in way else {"sp": terms.Similarity("mix", weight=5)}
     these |= {} if "features only" in way else outputs
@@ -97,6 +99,7 @@ def train(way, rank=None):
 
 
 def run_rank(rank, folder):
+    slicing.rows_for = lambda *_: 1  # the one process runs its heads whole
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     torch.save({way: train(way, rank) for way in WAYS}, f"{folder}/{rank}.pt")
     with pytest.raises(RuntimeError, match="differ in shape"):

@@ -98,7 +98,9 @@ def _check_kernels(trained: dict[str, Distiller], images: torch.Tensor) -> None:
     with torch.no_grad():
         vid, gram = trained["VID"].terms["vid"], trained["Gram attention"].terms["gram"]
         means, targets = vid.predictions(trained["VID"].batch(images))
-        students, teachers, *_ = gram.aligned(trained["Gram attention"].batch(images))
+        students, teachers, *_ = zip(
+            *gram.aligned(trained["Gram attention"].batch(images)), strict=True
+        )
         batch = trained["KD"].batch(images)
         logits = batch.student_logits, batch.teacher_logits
         raw_vars = [loss.raw_var.view(-1, 1, 1).clone() for loss in vid.losses]

@@ -20,6 +20,7 @@ _MOST_PREFIX_TOKENS = 16
 class _Seen(NamedTuple):
     value: Any
     grids: int  # how many convolutions had run
+    changes: int  # and how many operations in place
 
 
 class Example:
@@ -32,7 +33,7 @@ class Example:
         self.hooks: dict[tuple[str, bool], hooks.Hook] = {}
 
         def keep(value: Any, call: int) -> _Seen:
-            return _Seen(value, len(trace.grids))
+            return _Seen(value, len(trace.grids), len(trace.changed))
 
         self.depths: dict[tuple[str, bool], int] = {}
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
@@ -56,7 +57,7 @@ class Example:
     def layers(self, tap: Tap, channel_dim: int | None) -> list[Layer]:
         """One layer, or one for each level of a pyramid."""
         path, *written = tap.name.split(":")
-        hook, key = self.hooks[path, tap.input], tap.name + " input" * tap.input
+        hook, key = self.hooks[path, tap.input], tap.key
         runs = [items.main_feature(items.pick(each.value, tuple(written))) for each in hook.kept]
         # A head that the levels of a pyramid share has weights, unlike a ReLU that is used again.
         shared = _are_levels(runs) and any(True for _ in hook.module.parameters())
@@ -67,20 +68,14 @@ class Example:
             seen, suffix = hook.kept[call], f" call {call}" * (expected != 1)
             for more, tensor in self._meant(tap, hook, seen.value, tuple(written)):
                 batch, channel = self._axes(tap, tensor, channel_dim)
-                shape = tuple(x if k == channel else None for k, x in enumerate(tensor.shape))
                 name, found = ":".join([key, *more]) + suffix, (*written, *more)
-                source = Source(
-                    name,
-                    path,
-                    tap.input,
-                    found,
-                    call,
-                    expected,
-                    self.depths[path, tap.input],
-                    shape,
-                )
+                depth, shape = self.depths[path, tap.input], tuple(tensor.shape)
+                source = Source(name, path, tap.input, found, call, expected, depth, shape, channel)
+                source = source._replace(changes=self.trace.was_changed(tensor, seen.changes))
                 layer = Layer(source, batch, channel, self._mask_name(tap, tensor))
-                layers.append(self._with_tokens(layer, tap, tensor, seen))
+                layers.append(self._with_tokens(layer, tap, tensor, seen).told(tap))
+        if len(layers) > 1:
+            return [x._replace(source=x.source._replace(level=k)) for k, x in enumerate(layers)]
         return layers
 
     def _meant(
@@ -135,33 +130,13 @@ class Example:
 
     def _with_tokens(self, layer: Layer, tap: Tap, tensor: Tensor, seen: _Seen) -> Layer:
         if tensor.ndim != 3:
-            if tap.grid or tap.prefix_tokens:
-                raise ValueError(
-                    f"prefix_tokens= and grid= are for tokens, and the {self.role}'s layer "
-                    f"{tap.name!r} has shape {tuple(tensor.shape)}"
-                )
             return layer
-        tokens = tensor.shape[3 - layer.batch_dim - layer.channel_dim]
-        origins = self.trace.axes(tensor).origins
+        tokens, origins = layer.sizes(tensor.shape)[2], self.trace.axes(tensor).origins
         patches = self._patches(tokens, seen) if IMAGE in origins else None
         beside_text = origins == {IMAGE} and TEXT in self.trace.inputs and tap.mask is ...
-        said = tap.prefix_tokens or tap.grid
-        if (
-            patches
-            and said
-            and (patches.prefix != tap.prefix_tokens or tap.grid not in (None, True))
-        ):
-            patches = None
         sound = self.given.signal(2) is not None and self.given.signal(4) is None
-        is_line = tap.grid is False or sound or (layer.channel_dim == 1 and not patches)
-        grid = tap.grid if isinstance(tap.grid, bool | None) else (tap.grid[0], tap.grid[1])
-        return layer._replace(
-            prefix_tokens=tap.prefix_tokens,
-            grid=grid,
-            patches=patches,
-            is_line=is_line,
-            beside_text=beside_text,
-        )
+        is_line = sound or (layer.channel_dim == 1 and not patches)
+        return layer._replace(patches=patches, is_line=is_line, beside_text=beside_text)
 
     def _patches(self, tokens: int, seen: _Seen) -> Patches | None:
         """The grid of a convolution that these tokens come from, or one that was halved since."""

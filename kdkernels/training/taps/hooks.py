@@ -1,6 +1,7 @@
 """Reads tensors from the layers of an unmodified model during one forward."""
 
 import difflib
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -50,6 +51,7 @@ class Hook:
         self.module, self.input, self.keep, self.thread = module, input, keep, _thread()
         self.kept: list[Any] = []
         self.had_gradient = True
+        self.after: Callable[[], None] | None = None
 
     def __call__(self, module: nn.Module, args: Any, last: Any) -> None:
         """`last` is the keywords before a forward, and the output after it."""
@@ -57,6 +59,8 @@ class Hook:
             seen = {str(k): x for k, x in enumerate(args)} | last if self.input else last
             self.kept.append(self.keep(seen, len(self.kept)))
             self.had_gradient = self.had_gradient and torch.is_grad_enabled()
+            if self.after and not torch.compiler.is_compiling():
+                self.after()
 
 
 def _thread() -> int:
@@ -114,13 +118,25 @@ class Reader:
     """Takes the tensors of some sources from one module."""
 
     def __init__(self, sources: Sequence[Source], role: str) -> None:
-        self.sources, self.role = sources, role
+        self.sources, self.role, self.copies_all = sources, role, False
+        last = [math.inf if each.call < 0 else each.calls or each.call + 1 for each in sources]
+        self.calls = max(last)  # after which it has all
 
-    def __call__(self, seen: Any, call: int) -> list[Tensor | None]:
-        # A copy, since an in-place ReLU or += may follow.
+    def __call__(self, seen: Any, call: int) -> list[tuple[Tensor, int | None] | None]:
         wanted = [each.call < 0 or each.call == call for each in self.sources]
         both = zip(self.sources, wanted, strict=True)
-        return [self._tensor(seen, each).clone() if want else None for each, want in both]
+        return [self._kept(self._tensor(seen, x), x) if want else None for x, want in both]
+
+    def _kept(self, tensor: Tensor, source: Source) -> tuple[Tensor, int | None]:
+        """A copy, or the tensor and its version. The compiler drops a copy that it can spare."""
+        if (
+            torch.compiler.is_compiling()
+            or source.changes
+            or self.copies_all
+            or tensor.is_inference()
+        ):
+            return tensor.clone(), None
+        return tensor, torch_private.version(tensor)
 
     def _tensor(self, seen: Any, source: Source) -> Tensor:
         """In eval mode a detector's head puts its training output inside another."""
@@ -129,7 +145,7 @@ class Reader:
         picked += [items.main_feature(picked[0])]
         found = [x for x in picked if isinstance(x, Tensor) and x.ndim == len(source.shape)]
         for x in found:
-            if all([b is None or a == b for a, b in zip(x.shape, source.shape, strict=True)]):
+            if x.shape[source.channel_dim :][:1] == source.shape[source.channel_dim :][:1]:
                 return x
         if found:
             return found[0]
@@ -138,7 +154,8 @@ class Reader:
             f"and now gives {items.describe(seen)}"
         )
 
-    def features(self, hook: Hook) -> dict[str, Tensor]:
+    def features(self, hook: Hook) -> dict[str, Tensor] | None:
+        """None if the model changed one in a way that the example did not show."""
         for source in self.sources:
             check_calls(source.key, source.call, source.calls, len(hook.kept), self.role)
         if torch.is_grad_enabled() and not hook.had_gradient:
@@ -146,7 +163,11 @@ class Reader:
                 f"the {self.role}'s layer {self.sources[0].key!r} ran inside a reentrant "
                 "checkpoint or no_grad, with no gradient. Checkpoint with use_reentrant=False."
             )
-        return {each.key: hook.kept[each.call][k] for k, each in enumerate(self.sources)}
+        kept = {each.key: hook.kept[each.call][k] for k, each in enumerate(self.sources)}
+        if any([v is not None and v != torch_private.version(x) for x, v in kept.values()]):
+            self.copies_all = True
+            return None
+        return {key: x for key, (x, _) in kept.items()}
 
 
 def check_calls(key: str, call: int, expected: int | None, calls: int, role: str) -> None:

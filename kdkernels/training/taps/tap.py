@@ -27,6 +27,10 @@ class Tap:
     grid: bool | tuple[int, int] | None = None  # the rest as a square, as (h, w), or as a line
     mask: str | EllipsisType | None = ...  # the model's argument that masks this layer
 
+    @property
+    def key(self) -> str:
+        return self.name + " input" * self.input
+
 
 Name = str | Tap
 Layers = Name | Sequence[Name | tuple[Name, Name]] | Mapping[Any, Name | Sequence[Name]]

@@ -4,6 +4,8 @@ A convolution puts the channels second and a linear layer puts them last. A view
 wherever its stride goes, and most other operations leave it where it is.
 """
 
+import re
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +41,7 @@ class Trace(TorchFunctionMode):
         self.decoding = False
         self.inputs: frozenset[str] = frozenset()
         self.used: set[nn.Parameter] = set()
+        self.changed: list[Callable[[], object]] = []  # weak references to storages
         self.grids: list[tuple[int, int]] = []  # of the convolutions' outputs
         self.joined: set[tuple[int, int]] = set()  # lengths after and before tokens went in front
         for name, value in inputs.items():
@@ -51,6 +54,9 @@ class Trace(TorchFunctionMode):
     def axes(self, tensor: Tensor) -> Axes:
         return self.known.get(tensor, Axes(decoded=self.decoding))
 
+    def was_changed(self, tensor: Tensor, since: int) -> bool:
+        return any(each() is _storage(tensor) for each in self.changed[since:])
+
     def batch_axis(self, axes: Axes) -> int | None:
         return axes.second if self.sequence_first else axes.first
 
@@ -59,6 +65,13 @@ class Trace(TorchFunctionMode):
     ) -> Any:
         result, given = function(*args, **kwargs or {}), _tensors((args, kwargs))
         sources, name = [x for x in given if x in self.known], getattr(function, "__name__", "")
+        # Dropout changes its input only in training, but says so in eval mode too.
+        in_place = re.fullmatch(r"[a-z]\w*_|__i(?!n)\w+__|__setitem__", name) or (kwargs or {}).get(
+            "inplace"
+        )
+        target = (kwargs or {}).get("out", given[0] if in_place and given else None)
+        if type(target) is Tensor:
+            self.changed.append(weakref.ref(target.untyped_storage()))
         if sources:
             self.used.update(x for x in given if isinstance(x, nn.Parameter))
             self._note_sequence_first(name, args, sources[0])

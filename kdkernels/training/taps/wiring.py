@@ -1,5 +1,7 @@
 """Runs one model with its taps."""
 
+import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -32,6 +34,8 @@ class Wiring:
         self.rules.mask_names = tuple(dict.fromkeys(named))
         roots = [tap.name.split(":")[1] for tap in self.taps if tap.name.startswith(":")]
         self.rules.flags = hugging_face.flags_for(core, roots)
+        if self.role == "teacher":
+            self.rules.flags |= hugging_face.without_cache(core, self.rules.names)
 
     def replace(self, old: nn.Module, new: nn.Module) -> None:
         """Follow the old model into a wrapper, or else find its layers' names in the new one."""
@@ -50,22 +54,47 @@ class Wiring:
             by_module[source.module, source.input].append(source)
         self.readers = [hooks.Reader(each, self.role) for each in by_module.values()]
 
-    def run(self, model: nn.Module, given: Given) -> tuple[Any, dict[str, Tensor]]:
-        """Return the model's output and the tapped tensors."""
+    def run(
+        self, model: nn.Module, given: Given, only_taps: bool = False
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """Return the model's output, or None with `only_taps`, and the tapped tensors."""
         inner = torch_private.uncompiled(model)
         if inner is None or torch.compiler.is_compiling():
-            return self._run(model if inner is None else inner, given)
+            return self._run(model if inner is None else inner, given, only_taps)
         # A graph that was compiled without the hooks would skip them.
-        return torch_private.compiled_like(model, Wiring._run)(self, inner, given)
+        return torch_private.compiled_like(model, Wiring._run)(self, inner, given, only_taps)
 
-    def _run(self, model: nn.Module, given: Given) -> tuple[Any, dict[str, Tensor]]:
-        attached = []
+    def _run(
+        self, model: nn.Module, given: Given, only_taps: bool
+    ) -> tuple[Any, dict[str, Tensor]]:
+        attached, output = [], None
         for reader in self.readers:
             first = reader.sources[0]
             path = ".".join([each for each in (self.prefix, first.module) if each])
             module = hooks.descend(hooks.find(model, path, self.role), first.depth)
             attached.append(hooks.Hook(module, first.input, reader))
-        output, features = hooks.run(model, (given.args, given.kwargs), attached, self.nests), {}
-        for reader, hook in zip(self.readers, attached, strict=True):
-            features.update(reader.features(hook))
-        return output, features
+        both = list(zip(self.readers, attached, strict=True))
+        # A compiler drops what is unused by itself.
+        if only_taps and not torch.compiler.is_compiling():
+            progress = [(hook.kept, reader.calls) for reader, hook in both]
+            for hook in attached:
+                hook.after = functools.partial(_stop_when_full, progress)
+            with contextlib.suppress(_Full):
+                hooks.run(model, (given.args, given.kwargs), attached, self.nests)
+        else:
+            output = hooks.run(model, (given.args, given.kwargs), attached, self.nests)
+        found = [reader.features(hook) for reader, hook in both]
+        if any([each is None for each in found]):
+            return self._run(model, given, only_taps)  # this time with copies
+        return None if only_taps else output, {
+            key: x for each in found if each for key, x in each.items()
+        }
+
+
+class _Full(BaseException):
+    """Ends a forward. It is no Exception, which a model might catch."""
+
+
+def _stop_when_full(progress: list[tuple[list[Any], float]]) -> None:
+    if all([len(kept) >= calls for kept, calls in progress]):
+        raise _Full

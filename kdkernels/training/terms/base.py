@@ -1,6 +1,6 @@
 """What a term is, and what it is given."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from ..inputs import Given
 from ..schedules import Setting
 from ..taps.example import Example
 from ..taps.layer import Layer
-from ..taps.tap import Layers, pairs_of
+from ..taps.tap import Layers, Tap, pairs_of
 
 ChannelDim = int | tuple[int | None, int | None] | None
 Masks = list[Tensor | None]
@@ -56,6 +56,16 @@ class Batch(NamedTuple):
         return counts / distributed.mean_over_ranks(counts).clamp(min=1e-12)
 
 
+class TeacherExample(Protocol):
+    """The teacher's example run, or its stored outputs."""
+
+    output: Any
+
+    def layers(self, tap: Tap, channel_dim: int | None) -> list[Layer]: ...
+
+    def shape(self, layer: Layer) -> tuple[int, ...]: ...
+
+
 def logits_of(output: Any, role: str) -> Tensor:
     if (logits := items.logits(output)) is None:
         advice = "Name the logits with output=, as in Logits(output=1)."
@@ -76,8 +86,14 @@ class Term(nn.Module):
 
     uses_teacher = True
     uses_output = False
+    reads_only_taps = False  # of the teacher, which can then stop after the last of them
     same_positions = False  # the two models' layers must be brought to one size
     applies_share = False  # or else the Distiller does, from the number of samples
+
+    def __init_subclass__(cls) -> None:
+        """A user's subclass of a term on layers may read the teacher's output as well."""
+        if not cls.__module__.startswith("kdkernels.") and "reads_only_taps" not in vars(cls):
+            cls.reads_only_taps = False
 
     def __init__(
         self, layers: Layers = (), *, weight: Setting = 1.0, channel_dim: ChannelDim = None
@@ -88,7 +104,7 @@ class Term(nn.Module):
         self.tapped: list[tuple[Layer, Layer]] = []
         self.starts: list[dict[str, Any]] | None = None  # its schedules' states, once it is built
 
-    def settle(self, student: Example, teacher: Example) -> None:
+    def settle(self, student: Example, teacher: TeacherExample) -> None:
         """Decide what each tap means. Called before `build`."""
         self.tapped = []
         for s_tap, t_tap in self.pairs:

@@ -13,7 +13,7 @@ from ..inputs import TARGET, Given
 from ..schedules import Setting, current
 from ..taps.example import Example
 from ..taps.layer import Layer, Source
-from .base import Batch, Term, logits_of, stacked
+from .base import Batch, TeacherExample, Term, logits_of, stacked
 
 
 class OutputTerm(Term):
@@ -30,7 +30,7 @@ class OutputTerm(Term):
         self.spans = self.item is not None and self.item[-1] in hugging_face.SPANS
         self.batch_dim, self.traced_dim, self.axes = 0, dim, 0
 
-    def settle(self, student: Example, teacher: Example) -> None:
+    def settle(self, student: Example, teacher: TeacherExample) -> None:
         logits = self.logits(student.output, "student")[0]
         self.batch_dim, self.traced_dim = (
             student.batch_dim(logits),
@@ -39,6 +39,12 @@ class OutputTerm(Term):
         self.axes = logits.ndim
         if self.uses_teacher:
             self.logits(teacher.output, "teacher")
+
+    def paths(self) -> list[items.Path]:
+        """Where `logits` finds its tensors in a mapping."""
+        if self.item is None:
+            return [(name,) for name in (hugging_face.SPANS if self.spans else ["logits"])]
+        return [self.item]
 
     def logits(self, output: Any, role: str) -> list[Tensor]:
         if self.item is None:
@@ -76,8 +82,8 @@ class OutputTerm(Term):
         classes = logits.unsqueeze(-1) if dim is None else logits
         axis = classes.ndim - 1 if dim is None else dim
         axes = int(axis == 0) if self.batch_dim == axis else self.batch_dim, axis
-        source = Source("output", "", False, (), 0, None, 0, (None,) * classes.ndim)
-        mask = Layer(source, *axes, TARGET).mask(classes, given)
+        source = Source("output", "", False, (), 0, None, 0, (0,) * classes.ndim, axis)
+        mask = Layer(source, *axes, TARGET).mask(classes, given._replace(stored_grids=None))
         if mask is None:
             return None
         return mask.movedim((0, 1), axes).squeeze(-1) if dim is None else mask.movedim((0, 1), axes)
@@ -191,7 +197,7 @@ class Logits(OutputTerm):
         super().__init__(weight, dim, output, binary)
         self.temperature = temperature
 
-    def settle(self, student: Example, teacher: Example) -> None:
+    def settle(self, student: Example, teacher: TeacherExample) -> None:
         if self.item is None:
             self.spans = set(hugging_face.SPANS) <= set(items.children(student.output))
         super().settle(student, teacher)
@@ -232,7 +238,7 @@ class ModelLoss(Term):
         super().__init__(weight=weight)
         self.skipped = 0
 
-    def settle(self, student: Example, teacher: Example) -> None:
+    def settle(self, student: Example, teacher: TeacherExample) -> None:
         self.skipped = int(student.rules.is_causal)  # nothing predicts the first token
 
     def forward(self, batch: Batch) -> Tensor:

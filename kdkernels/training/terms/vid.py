@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ...core.torch_private import KeepsFloat32
-from ...losses.heads import VariationalFactor, predict
-from ...losses.vid import DEFAULT_FLOOR, VIDLoss, raw_variance, variance as variance_of
+from ...losses.heads import Halves, VariationalFactor, predict
+from ...losses.vid import variance as variance_of
+from ...losses.vid_heads import DEFAULT_FLOOR, Layer, VIDLoss, raw_variance, vid_with_heads
 from ..taps.tap import Layers
+from .aligning import FeatureTerm
 from .base import Batch
-from .features import FeatureTerm
 
 
 class VID(FeatureTerm):
@@ -40,13 +40,16 @@ class VID(FeatureTerm):
         super().__init__(layers, **options)
         if isinstance(head, nn.Module) or not (callable(head) or head in ("pointwise", "factor")):
             raise ValueError("head must be 'pointwise', 'factor' or a function that makes a module")
+        self.reads_only_taps = self.reads_only_taps and head_inputs is None
         self.head, self.head_inputs, self.hidden_channels = head, head_inputs, hidden_channels
         self.variance = variance or ("element" if head == "factor" else "channel")
         self.initial_variance, self.floor = initial_variance, floor
         self.losses: Any = nn.ModuleList()
 
     def build(self, batch: Batch) -> None:
-        self.losses = nn.ModuleList(map(self._layer_loss, *self.unpadded(batch)[:2]))
+        self.losses = nn.ModuleList(
+            self._layer_loss(x.student, x.teacher) for x in self.paired(batch)
+        )
 
     def _layer_loss(self, student: Tensor, teacher: Tensor) -> VIDLoss:
         inputs, channels, packed = student.shape[1], teacher.shape[1], self.variance == "element"
@@ -63,38 +66,42 @@ class VID(FeatureTerm):
         return loss
 
     def forward(self, batch: Batch) -> Tensor:
-        predictions, teachers = self.predictions(batch)
+        layers = self._layers(batch)
+        teachers = [each.teacher for each in layers]
         weights = self.element_weights(batch, teachers)
-        loss = functools.partial(VIDLoss.score, list(self.losses), predictions, teachers, weights)
-        return self.mean(batch, loss, weights, teachers)
+        layers = [x._replace(weight=weight) for x, weight in zip(layers, weights, strict=True)]
+        return self.mean(
+            batch, functools.partial(vid_with_heads, layers, self.floor), weights, teachers
+        )
+
+    def _layers(self, batch: Batch) -> list[Layer]:
+        extra = self.head_inputs(batch) if self.head_inputs else ()
+        both = zip(self.losses, self.paired(batch), strict=True)
+        return [
+            loss.layer(x.student, x.teacher, None, (x.own, x.joint()), extra) for loss, x in both
+        ]
 
     def predictions(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
         """Each head's raw output, and the teacher's features that it predicts."""
-        students, teachers, own, _ = self.unpadded(batch)
-        extra, joint = (
-            self.head_inputs(batch) if self.head_inputs else (),
-            self.joint_masks(batch, teachers),
-        )
-        for k, loss in enumerate(self.losses):
-            size, both = teachers[k].shape[2:], (own[k], joint[k])
-            students[k] = predict(loss.head, students[k], size, both, *extra)
-        return students, teachers
+        layers = self._layers(batch)
+        predictions = [predict(x.head, x.student, x.size, x.masks, *x.extra) for x in layers]
+        return predictions, [each.teacher for each in layers]
 
     def element_weights(self, batch: Batch, teachers: list[Tensor]) -> list[Tensor | None]:
         """Each layer's `weight`: the padding mask, unless a subclass says otherwise."""
-        return self.joint_masks(batch, teachers)
+        return [each.joint() for each in self.paired(batch)]
 
     def variance_parameters(self) -> list[nn.Parameter]:
         if self.variance == "channel":
             return [loss.raw_var for loss in self.losses]
-        halves = [each for each in self.modules() if isinstance(each, _Halves)]
+        halves = [each for each in self.modules() if isinstance(each, Halves)]
         return [parameter for each in halves for parameter in each.variance.parameters()]
 
     def variance_range(self, batch: Batch) -> tuple[float, float]:
         if self.variance == "element":
-            predictions, teachers = self.predictions(batch)
+            predictions, _ = self.predictions(batch)
             halves = [prediction.chunk(2, 1)[1] for prediction in predictions]
-            both = zip(halves, self.joint_masks(batch, teachers), strict=True)
+            both = zip(halves, [each.joint() for each in self.paired(batch)], strict=True)
             raw = [x if mask is None else x.masked_select(mask != 0) for x, mask in both]
         else:
             raw = [loss.raw_var for loss in self.losses]
@@ -103,34 +110,11 @@ class VID(FeatureTerm):
         return (values.min().item(), values.max().item()) if len(values) else (torch.nan, torch.nan)
 
 
-class _Variances(KeepsFloat32, nn.ParameterDict):
-    pass
-
-
-class _Halves(nn.Module):
-    """A layer that gives means and then variances, with separate parameters for the two."""
-
-    def __init__(self, layer: nn.Module, initial_raw: float) -> None:
-        super().__init__()
-        self.layer, self.mean, self.variance = layer, nn.ParameterDict(), _Variances()
-        for name, parameter in list(layer.named_parameters(recurse=False)):
-            mean, variance = (half.clone() for half in parameter.detach().chunk(2))
-            variance = variance.fill_(initial_raw) if name == "bias" else variance
-            self.mean[name], self.variance[name] = nn.Parameter(mean), nn.Parameter(variance)
-            setattr(layer, name, None)
-
-    def forward(self, input: Tensor) -> Tensor:
-        joined = {
-            name: torch.cat([x, self.variance[name].to(x.dtype)]) for name, x in self.mean.items()
-        }
-        return torch.func.functional_call(self.layer, joined, (input,))
-
-
 def _split_last_layer(loss: VIDLoss, outputs: int, initial_raw: float) -> None:
     for name, layer in reversed(list(loss.head.named_modules(prefix="head"))):
         plain = isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
         if plain and layer.weight.shape[0] == outputs:
-            loss.set_submodule(name, _Halves(layer, initial_raw))
+            loss.set_submodule(name, Halves(layer, initial_raw))
             return
     raise ValueError(
         f"for a variance per element, end the head with a Linear or a convolution of {outputs} "

@@ -1,0 +1,230 @@
+"""A head and its loss, a slice of the rows at a time, so that the head's output is never whole.
+
+Forward carries each slice's gradient back through the head at once, and keeps only the gradients
+of the head's input and weights. Backward scales those. In float16 the scale must be known before
+anything is rounded, and a checkpoint should hold nothing, so there backward runs the slices again.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import backends, torch_private
+from .job import expected_upstream
+from .operators import compact, scatter, select
+
+Flat = Sequence[Tensor | None]
+Recipe = Callable[..., Tensor]  # from a slice's tensors and the numbers, to its part of a sum
+_RECIPES: dict[str, Recipe] = {}  # an operator can name a function, but cannot take one
+
+# The bytes that a slice's activations may take. A card needs more than a CPU to be kept busy.
+BUDGETS = {"cpu": 2**25, "other": 2**27}
+_WEIGHT_PASSES = 4  # each slice reads the weights twice, writes their gradient and adds it up
+
+
+class _Setup(NamedTuple):
+    recipe: str
+    numbers: list[float]
+    rowwise: int  # how many of the tensors, from the first, have a row for each row or only one
+    rows: int  # the most that a slice has
+
+
+def register(name: str, recipe: Recipe) -> None:
+    _RECIPES[name] = recipe
+
+
+def rows_for(row_elements: int, weights: Flat) -> int:
+    """How many rows a slice should have, if each row makes this many activations."""
+    given = [each for each in weights if each is not None]
+    budget = BUDGETS["cpu" if given[0].is_cpu else "other"] // given[0].dtype.itemsize
+    least = _WEIGHT_PASSES * sum([each.numel() for each in given])
+    return max(max(budget, least) // max(row_elements, 1), 1)
+
+
+def can_slice(tensors: Flat) -> bool:
+    """Transforms and tensor subclasses have autograd rules of their own."""
+    given = [each for each in tensors if each is not None]
+    if torch.compiler.is_compiling():
+        return not any([hasattr(each, "device_mesh") for each in given])
+    return not torch_private.transformed() and all([type(x) in backends.PLAIN for x in given])
+
+
+def total(recipe: str, numbers: Sequence[float], rowwise: Flat, shared: Flat, rows: int) -> Tensor:
+    """The sum over slices of `recipe(numbers, *slices of rowwise, *shared)`, without autocast."""
+    setup, tensors = (
+        _Setup(recipe, [float(x) for x in numbers], len(rowwise), rows),
+        [*rowwise, *shared],
+    )
+    learning = torch.is_grad_enabled()
+    needs = [learning and x is not None and x.requires_grad for x in tensors]
+    early = [need and not _has_float16(tensors) for need in needs]
+    if torch.compiler.is_compiling():
+        return _operator(*compact(tensors), early, None, *setup)[0]
+    if not any(needs):
+        return _run(tensors, needs, None, setup)[0]
+    tensors = [x.clone() if x is not None and x.is_inference() else x for x in tensors]
+    hooked = torch_private.saved_tensors_are_hooked()
+    return _Sliced.apply(setup, any(early) and not hooked, *tensors)
+
+
+def merged(
+    sliced: Mapping[int, Tensor], layers: int, rest: Callable[[bool], Tensor], per_layer: bool
+) -> Tensor:
+    """The layers' sum or vector, from the sliced ones' losses and one call for all the others."""
+    if not sliced:
+        return rest(per_layer)
+    others = [] if len(sliced) == layers else list(rest(True)) if per_layer else [rest(False)]
+    if not per_layer:
+        return torch.stack([*sliced.values(), *others]).sum()
+    return torch.stack([sliced[k] if k in sliced else others.pop(0) for k in range(layers)])
+
+
+def _has_float16(tensors: Flat) -> bool:
+    return any([x is not None and x.dtype == torch.float16 for x in tensors])
+
+
+def _loss_dtype(tensors: Flat) -> torch.dtype:
+    wide = any([x is not None and x.dtype == torch.float64 for x in tensors[:2]])
+    return torch.float64 if wide else torch.float32
+
+
+def _by_row(tensors: Flat, setup: _Setup) -> list[bool]:
+    first: Any = tensors[0]
+    return [
+        k < setup.rowwise and x is not None and x.shape[0] == first.shape[0]
+        for k, x in enumerate(tensors)
+    ]
+
+
+def _empty_gradients(tensors: Flat, needs: Sequence[bool], setup: _Setup) -> list[Tensor]:
+    """What is added up over the slices is kept in float32."""
+    return [
+        torch.empty_like(x)
+        if by_row
+        else torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+        for x, by_row in zip(
+            select(tensors, needs), select(_by_row(tensors, setup), needs), strict=True
+        )
+    ]
+
+
+def _without_autocast(tensor: Any) -> contextlib.AbstractContextManager[Any]:
+    on = backends.is_autocast(tensor)
+    return torch.autocast(tensor.device.type, enabled=False) if on else contextlib.nullcontext()
+
+
+def _run(
+    tensors: Flat, needs: Sequence[bool], upstream: Tensor | None, setup: _Setup
+) -> list[Tensor]:
+    """Return the sum, and then the gradients that are needed."""
+    first: Any = tensors[0]
+    by_row, grads = _by_row(tensors, setup), _empty_gradients(tensors, needs, setup)
+    upstream = first.new_ones((), dtype=_loss_dtype(tensors)) if upstream is None else upstream
+    slices, losses = -(-len(first) // setup.rows), []
+    step = -(-len(first) // slices)  # equal slices, but for the last
+    with _without_autocast(first), torch.set_grad_enabled(any(needs)), expected_upstream(upstream):
+        for start in range(0, len(first), step):
+            rows = slice(start, start + step)
+            leaves = [
+                x if x is None else (x.detach()[rows] if cut else x.detach()).requires_grad_(need)
+                for x, cut, need in zip(tensors, by_row, needs, strict=True)
+            ]
+            loss = _RECIPES[setup.recipe](setup.numbers, *leaves).to(upstream.dtype)
+            losses.append(loss.detach())
+            if any(needs):
+                parts = torch.autograd.grad(
+                    loss, select(leaves, needs), upstream, allow_unused=True
+                )
+                for grad, part, cut in zip(grads, parts, select(by_row, needs), strict=True):
+                    if cut:
+                        grad[rows] = 0 if part is None else part
+                    elif part is not None:
+                        grad += part
+                del loss, parts, part
+    return [torch.stack(losses).sum(), *grads]
+
+
+class _Sliced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, setup: _Setup, early: bool, *tensors: Tensor | None) -> Tensor:
+        ctx.setup, ctx.needs = setup, ctx.needs_input_grad[2:]
+        ctx.save_for_backward(*tensors)
+        loss, *ctx.grads = _run(tensors, [need and early for need in ctx.needs], None, setup)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, setup, needs = ctx.saved_tensors, ctx.setup, ctx.needs
+        grads, ctx.grads = ctx.grads, []
+        if torch.is_grad_enabled():
+            # A view for each place keeps a tensor that is passed twice from counting twice.
+            views = [x if x is None else x.view_as(x) for x in tensors]
+            with _without_autocast(tensors[0]):
+                loss = _RECIPES[setup.recipe](setup.numbers, *views)
+            wanted = select(views, needs)
+            grads = torch.autograd.grad(
+                loss, wanted, upstream, create_graph=True, materialize_grads=True
+            )
+        elif _has_float16(tensors):
+            grads = _run(tensors, needs, upstream, setup)[1:]
+        else:
+            grads = [x.mul_(upstream) for x in grads or _run(tensors, needs, None, setup)[1:]]
+        return None, None, *scatter(grads, needs)
+
+
+@torch.library.custom_op(
+    "kdkernels::sliced", mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
+)
+def _operator(
+    given: list[Tensor],
+    present: list[bool],
+    needs: list[bool],
+    upstream: Tensor | None,
+    recipe: str,
+    numbers: list[float],
+    rowwise: int,
+    rows: int,
+) -> list[Tensor]:
+    """`_run` for torch.compile, which cannot trace the backward inside it."""
+    with torch_private.autograd_restored():
+        return _run(
+            scatter(given, present), needs, upstream, _Setup(recipe, numbers, rowwise, rows)
+        )
+
+
+@_operator.register_fake
+def _(
+    given: list[Tensor], present: list[bool], needs: list[bool], upstream: object, *setup: Any
+) -> list[Tensor]:
+    tensors = scatter(given, present)
+    loss = given[0].new_empty((), dtype=_loss_dtype(tensors))
+    return [loss, *_empty_gradients(tensors, needs, _Setup(*setup))]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    given, ctx.present, ctx.early, _, *ctx.setup = inputs
+    ctx.needs = [x is not None and x.requires_grad for x in scatter(given, ctx.present)]
+    ctx.save_for_backward(*output[1:] or given)
+
+
+def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[object, ...]:
+    if any(ctx.early):
+        grads = [grad * upstreams[0] for grad in ctx.saved_tensors]
+    else:
+        grads = _operator(
+            list(ctx.saved_tensors), ctx.present, ctx.needs, upstreams[0], *ctx.setup
+        )[1:]
+    # An empty list of numbers counts as one of tensors, and wants a list for its gradient.
+    return (
+        select(scatter(grads, ctx.needs), ctx.present),
+        *[None] * 4,
+        None if ctx.setup[1] else [],
+        None,
+        None,
+    )
+
+
+_operator.register_autograd(_backward, setup_context=_save)
