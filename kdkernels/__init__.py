@@ -6,7 +6,8 @@ from .losses.attention import AttentionTransferLoss as AttentionTransferLoss
 from .losses.fsp import FSPLoss as FSPLoss
 from .losses.gram import GramAttentionLoss as GramAttentionLoss, GramLoss as GramLoss
 from .losses.heads import VariationalFactor as VariationalFactor
-from .losses.kd import DistillationLoss as DistillationLoss, KDLoss as KDLoss
+from .losses.kd.described import LazyLogits as LazyLogits, TopK as TopK
+from .losses.kd.function import DistillationLoss as DistillationLoss, KDLoss as KDLoss
 from .losses.nst import NSTLoss as NSTLoss
 from .losses.patch_gram import PatchGramLoss as PatchGramLoss
 from .losses.similarity import SimilarityLoss as SimilarityLoss

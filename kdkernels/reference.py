@@ -2,7 +2,7 @@
 
 from . import functional
 from .core.loss import reference_of
-from .losses.kd import distillation_reference
+from .losses.kd.function import distillation_reference
 
 distillation_loss = distillation_reference
 attention_transfer_loss = reference_of(functional.attention_transfer_loss)

@@ -18,6 +18,7 @@ from .training.terms.features import (
     PatchGram as PatchGram,
     Similarity as Similarity,
 )
+from .training.terms.language import CausalLM as CausalLM
 from .training.terms.outputs import (
     CrossEntropy as CrossEntropy,
     Logits as Logits,

@@ -33,6 +33,7 @@ import kdkernels
 from kdkernels.cli import accuracy
 from kdkernels.core import backends, slicing
 from kdkernels.kernels.runtime import one_pass
+from kdkernels.losses.kd import lazy
 from tests.support import CHILDREN
 from tools import emulator, quick_interpreter, traffic
 
@@ -124,6 +125,7 @@ def kernels(poisoned):
 @pytest.fixture
 def small_slices(monkeypatch):
     monkeypatch.setattr(slicing, "rows_for", lambda *_: 2)
+    monkeypatch.setattr(lazy, "LEAST_ROWS", {"cpu": 19, "other": 19})
 
 
 @pytest.fixture

@@ -48,8 +48,10 @@ MUTANTS = {
         ("a missing softplus slope", "precision) * slope", "precision)", CONTRACT),
     ],
     "kernels/kd/kernel.py": [
+        ("0 times -inf", "tl.where(p == 0, 0.0, p * x)", "p * x", KD),
+    ],
+    "kernels/kd/rows.py": [
         ("a sum not rescaled", "sums.teacher * t_rescale,", "sums.teacher,", KD),
-        ("0 times -inf", "tl.where(q == 0, 0.0, q * u)", "q * u", KD),
         ("a row's ends left out", "if plan.PEELED:", "if plan.PEELED and STEP == _add:", KD),
         ("x / x taken for 1", "s_sum == t_sum, 0.0", "s_sum < 0, 0.0", EMULATED),
     ],

@@ -1,6 +1,7 @@
 """Each example at a tiny size."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -169,3 +170,31 @@ def test_bert_refuses_before_training(content, out, message, tmp_path, monkeypat
     text.write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         run(bert.main, monkeypatch, text, "--teacher", tmp_path, "--out", tmp_path / out)
+
+
+@pytest.mark.parametrize("stored", [[], ["--top-k=3"]])
+def test_causal_lm(stored, tmp_path, monkeypatch, capsys):
+    transformers, example = map(pytest.importorskip, ["transformers", "examples.causal_lm"])
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
+    for name, size in (("teacher", 16), ("student", 8)):  # the teacher's vocabulary is padded
+        config = transformers.GPT2Config(vocab_size=size, n_embd=8, n_layer=1, n_head=2)
+        transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / name)
+        transformers.BertTokenizer(vocab={x: k for k, x in enumerate(words)}).save_pretrained(
+            tmp_path / name
+        )
+    (tmp_path / "text.txt").write_text("a b c " * 60)
+    places = [f"--{name}={tmp_path / name}" for name in ("teacher", "student", "out")]
+    run(
+        example.main,
+        monkeypatch,
+        tmp_path / "text.txt",
+        *places,
+        *stored,
+        "--length=6",
+        "--rate=0.02",
+    )
+    _, before, after = map(float, re.findall(r"perplexity.*: (\S+)", capsys.readouterr().out))
+    assert after < before
+    assert (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.vocab_size == 8
+    )

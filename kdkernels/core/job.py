@@ -1,6 +1,6 @@
 """What travels from a loss's function to its formula or its kernels, all by name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -32,6 +32,13 @@ class Job(NamedTuple, Generic[Layer, Options]):
     layers: Sequence[Layer]
     options: Options
     per_layer: bool = False
+
+
+class Composite(NamedTuple):
+    """A call whose arguments describe their tensors, and which makes jobs of its own."""
+
+    value: Callable[[], Tensor]
+    reference: Callable[[], Tensor]
 
 
 class Setup(NamedTuple, Generic[Options]):

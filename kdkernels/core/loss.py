@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import backends, layouts, operators, torch_private
-from .job import Call, Job, Layer, Options, Setup, by_layer, is_unreduced
+from .job import Call, Composite, Job, Layer, Options, Setup, by_layer, is_unreduced
 
 P = ParamSpec("P")
 Flat = Sequence[Tensor | None]
@@ -35,17 +35,20 @@ class Loss(Generic[Layer, Options]):
     kernels: Callable[[], Kernels[Layer, Options]] | None = None  # imports them, and so Triton
     features: tuple[str, ...] = ("student", "teacher")  # the inputs that kernels differentiate
     tensor_cores: bool = False  # a card without them takes the portable form, and so cuBLAS
+    coefficients: tuple[str, ...] = ()  # further inputs that the kernels differentiate
 
     def __post_init__(self) -> None:
         self.is_feature = tuple(name in self.features for name in self.inputs.__annotations__)
+        both = self.features + self.coefficients
+        self.has_kernel_gradient = tuple(name in both for name in self.inputs.__annotations__)
         if self.kernels:
             self.load_kernels = functools.cache(self.kernels)
             self.operator, self.gradient_operator = operators.register(self)
 
-    def function(self, check: Callable[P, Job[Layer, Options]]) -> Callable[P, Tensor]:
+    def function(self, check: Callable[P, Job[Layer, Options] | Composite]) -> Callable[P, Tensor]:
         """Turn a function that checks its arguments into the public one. See `reference_of`."""
-        public = _finishing(check, self.__call__)
-        public.reference = _finishing(check, self.reference)
+        public = _finishing(check, self.__call__, exact=False)
+        public.reference = _finishing(check, self.reference, exact=True)
         public.reference.__module__ = "kdkernels.reference"
         return public
 
@@ -117,8 +120,8 @@ class Loss(Generic[Layer, Options]):
         return self.load_kernels()(job.layers, setup).loss()
 
     def kernels_differentiate(self, needs: Sequence[bool]) -> bool:
-        """False if an input such as a weight or a temperature is being learned."""
-        return not any(map(operator.gt, needs, itertools.cycle(self.is_feature)))
+        """False if an input such as a weight is being learned."""
+        return not any(map(operator.gt, needs, itertools.cycle(self.has_kernel_gradient)))
 
     def recompute(self, tensors: Flat, setup: Setup[Any], upstream: Tensor) -> Flat:
         """The kernels' gradients, with no state left by forward."""
@@ -155,9 +158,12 @@ def reference_of(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     return function.reference  # type: ignore[attr-defined]
 
 
-def _finishing(check: Callable[..., object], finish: Callable[..., Tensor]) -> Any:
+def _finishing(check: Callable[..., object], finish: Callable[..., Tensor], exact: bool) -> Any:
     def function(*args: object, **kwargs: object) -> Tensor:
-        return finish(check(*args, **kwargs))
+        job = check(*args, **kwargs)
+        if isinstance(job, Composite):
+            return job.reference() if exact else job.value()
+        return finish(job)
 
     # torch.compile limits the graphs of a code object, so each function gets its own.
     function.__code__ = function.__code__.replace(co_name=check.__name__)

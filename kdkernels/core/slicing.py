@@ -6,10 +6,13 @@ anything is rounded, and a checkpoint should hold nothing, so there backward run
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import backends, torch_private
@@ -24,12 +27,16 @@ _RECIPES: dict[str, Recipe] = {}  # an operator can name a function, but cannot 
 BUDGETS = {"cpu": 2**25, "other": 2**27}
 _WEIGHT_PASSES = 4  # each slice reads the weights twice, writes their gradient and adds it up
 
+# While a slice runs, the float32 sum of each shared tensor's gradient, by that tensor's identity.
+_SUMS: ContextVar[Mapping[int, Tensor]] = ContextVar("sums")
+
 
 class _Setup(NamedTuple):
     recipe: str
     numbers: list[float]
     rowwise: int  # how many of the tensors, from the first, have a row for each row or only one
     rows: int  # the most that a slice has
+    drop: bool  # the rows at which the last of those tensors is 0 add nothing
 
 
 def register(name: str, recipe: Recipe) -> None:
@@ -52,10 +59,17 @@ def can_slice(tensors: Flat) -> bool:
     return not torch_private.transformed() and all([type(x) in backends.PLAIN for x in given])
 
 
-def total(recipe: str, numbers: Sequence[float], rowwise: Flat, shared: Flat, rows: int) -> Tensor:
+def total(
+    recipe: str,
+    numbers: Sequence[float],
+    rowwise: Flat,
+    shared: Flat,
+    rows: int,
+    drop: bool = False,
+) -> Tensor:
     """The sum over slices of `recipe(numbers, *slices of rowwise, *shared)`, without autocast."""
     setup, tensors = (
-        _Setup(recipe, [float(x) for x in numbers], len(rowwise), rows),
+        _Setup(recipe, [float(x) for x in numbers], len(rowwise), rows, drop),
         [*rowwise, *shared],
     )
     learning = torch.is_grad_enabled()
@@ -86,7 +100,7 @@ def _has_float16(tensors: Flat) -> bool:
     return any([x is not None and x.dtype == torch.float16 for x in tensors])
 
 
-def _loss_dtype(tensors: Flat) -> torch.dtype:
+def loss_dtype(tensors: Flat) -> torch.dtype:
     wide = any([x is not None and x.dtype == torch.float64 for x in tensors[:2]])
     return torch.float64 if wide else torch.float32
 
@@ -102,7 +116,7 @@ def _by_row(tensors: Flat, setup: _Setup) -> list[bool]:
 def _empty_gradients(tensors: Flat, needs: Sequence[bool], setup: _Setup) -> list[Tensor]:
     """What is added up over the slices is kept in float32."""
     return [
-        torch.empty_like(x)
+        (torch.zeros_like if setup.drop else torch.empty_like)(x)
         if by_row
         else torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
         for x, by_row in zip(
@@ -116,35 +130,110 @@ def _without_autocast(tensor: Any) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(tensor.device.type, enabled=False) if on else contextlib.nullcontext()
 
 
+def _slices(tensors: Flat, needs: Sequence[bool], setup: _Setup) -> Sequence[slice | Tensor]:
+    """The rows of each slice. All have one size, but for the last."""
+    weight: Any = tensors[setup.rowwise - 1 if setup.drop else 0]
+    rows, kept = len(weight), None
+    can_wait = not (weight.is_meta or (weight.is_cuda and torch.cuda.is_current_stream_capturing()))
+    if setup.drop and can_wait and not needs[setup.rowwise - 1]:
+        kept = weight.nonzero().squeeze(1)
+        rows, kept = len(kept), None if len(kept) == rows else kept
+    step = math.ceil(rows / math.ceil(rows / setup.rows)) if rows else 1
+    spans = [slice(start, start + step) for start in range(0, rows, step)]
+    return spans if kept is None else [kept[span] for span in spans]
+
+
 def _run(
     tensors: Flat, needs: Sequence[bool], upstream: Tensor | None, setup: _Setup
 ) -> list[Tensor]:
     """Return the sum, and then the gradients that are needed."""
     first: Any = tensors[0]
-    by_row, grads = _by_row(tensors, setup), _empty_gradients(tensors, needs, setup)
-    upstream = first.new_ones((), dtype=_loss_dtype(tensors)) if upstream is None else upstream
-    slices, losses = -(-len(first) // setup.rows), []
-    step = -(-len(first) // slices)  # equal slices, but for the last
+    grads, total = (
+        _empty_gradients(tensors, needs, setup),
+        first.new_zeros((), dtype=loss_dtype(tensors)),
+    )
+    upstream = torch.ones_like(total) if upstream is None else upstream
     with _without_autocast(first), torch.set_grad_enabled(any(needs)), expected_upstream(upstream):
-        for start in range(0, len(first), step):
-            rows = slice(start, start + step)
-            leaves = [
-                x if x is None else (x.detach()[rows] if cut else x.detach()).requires_grad_(need)
-                for x, cut, need in zip(tensors, by_row, needs, strict=True)
-            ]
-            loss = _RECIPES[setup.recipe](setup.numbers, *leaves).to(upstream.dtype)
-            losses.append(loss.detach())
-            if any(needs):
-                parts = torch.autograd.grad(
-                    loss, select(leaves, needs), upstream, allow_unused=True
-                )
-                for grad, part, cut in zip(grads, parts, select(by_row, needs), strict=True):
-                    if cut:
-                        grad[rows] = 0 if part is None else part
-                    elif part is not None:
-                        grad += part
-                del loss, parts, part
-    return [torch.stack(losses).sum(), *grads]
+        losses = [
+            _run_slice(rows, tensors, scatter(grads, needs), upstream, setup)
+            for rows in _slices(tensors, needs, setup)
+        ]
+    return [torch.stack(losses).sum() if losses else total, *grads]
+
+
+def _run_slice(rows: Any, tensors: Flat, grads: Flat, upstream: Tensor, setup: _Setup) -> Tensor:
+    def at(x: Tensor) -> Any:
+        return rows if isinstance(rows, slice) else rows.to(x.device)
+
+    places = list(zip(tensors, grads, _by_row(tensors, setup), strict=True))
+    leaves = [
+        x
+        if x is None
+        else (x.detach()[at(x)] if cut else x.detach()).requires_grad_(grad is not None)
+        for x, grad, cut in places
+    ]
+    wanted = [
+        (leaf, grad, cut)
+        for leaf, (_, grad, cut) in zip(leaves, places, strict=True)
+        if grad is not None
+    ]
+    token = _SUMS.set({id(leaf): grad for leaf, grad, cut in wanted if not cut})
+    try:
+        loss = _RECIPES[setup.recipe](setup.numbers, *leaves).to(upstream.dtype)
+    finally:
+        _SUMS.reset(token)
+    inputs: Any = [leaf for leaf, _, _ in wanted]
+    parts = (
+        torch.autograd.grad(loss, inputs, upstream, allow_unused=True)
+        if loss.requires_grad
+        else [None] * len(inputs)
+    )
+    for (_, grad, cut), part in zip(wanted, parts, strict=True):
+        if cut:
+            grad[at(grad)] = 0 if part is None else part
+        elif part is not None:
+            grad += part
+    return loss.detach()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, cast: Tensor | None) -> Tensor:
+    """`F.linear`, with a large weight's gradient added to its sum in place, not formed apart.
+
+    `cast` is the weight in the dtype of `x`, if that is another: made once, and with no gradient.
+    """
+    bias = None if bias is None else bias.to(x.dtype)
+    sums = None if torch.compiler.is_compiling() else _SUMS.get({}).get(id(weight))
+    if sums is not None:
+        return _Linear.apply(x, weight, bias, weight.detach() if cast is None else cast, sums)
+    return F.linear(x, weight.to(x.dtype) if cast is None or weight.requires_grad else cast, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, cast: Tensor, sums: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(x, cast)
+        ctx.sums = sums
+        return F.linear(x, cast, bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (x, cast), sums, needs = ctx.saved_tensors, ctx.sums, ctx.needs_input_grad
+        if sums.dtype == x.dtype:
+            sums.addmm_(upstream.T, x)
+        elif x.is_cuda:
+            torch.addmm(sums, upstream.T, x, out_dtype=sums.dtype, out=sums)
+        else:  # only cuBLAS gives a wider result than its operands
+            for part, columns in zip(sums.split(4096), upstream.split(4096, 1), strict=True):
+                part += columns.T @ x
+        return (
+            upstream @ cast if needs[0] else None,
+            None,
+            upstream.sum(0) if needs[2] else None,
+            None,
+            None,
+        )
 
 
 class _Sliced(torch.autograd.Function):
@@ -187,11 +276,12 @@ def _operator(
     numbers: list[float],
     rowwise: int,
     rows: int,
+    drop: bool,
 ) -> list[Tensor]:
     """`_run` for torch.compile, which cannot trace the backward inside it."""
     with torch_private.autograd_restored():
         return _run(
-            scatter(given, present), needs, upstream, _Setup(recipe, numbers, rowwise, rows)
+            scatter(given, present), needs, upstream, _Setup(recipe, numbers, rowwise, rows, drop)
         )
 
 
@@ -200,7 +290,7 @@ def _(
     given: list[Tensor], present: list[bool], needs: list[bool], upstream: object, *setup: Any
 ) -> list[Tensor]:
     tensors = scatter(given, present)
-    loss = given[0].new_empty((), dtype=_loss_dtype(tensors))
+    loss = given[0].new_empty((), dtype=loss_dtype(tensors))
     return [loss, *_empty_gradients(tensors, needs, _Setup(*setup))]
 
 
@@ -218,13 +308,8 @@ def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[object, ...]:
             list(ctx.saved_tensors), ctx.present, ctx.needs, upstreams[0], *ctx.setup
         )[1:]
     # An empty list of numbers counts as one of tensors, and wants a list for its gradient.
-    return (
-        select(scatter(grads, ctx.needs), ctx.present),
-        *[None] * 4,
-        None if ctx.setup[1] else [],
-        None,
-        None,
-    )
+    rest: list[Any] = [[] if isinstance(x, list) and not x else None for x in ctx.setup]
+    return select(scatter(grads, ctx.needs), ctx.present), None, None, None, *rest
 
 
 _operator.register_autograd(_backward, setup_context=_save)

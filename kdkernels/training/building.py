@@ -12,6 +12,7 @@ from .taps.example import Example
 from .taps.wiring import Wiring
 from .teacher import Teacher
 from .terms.base import Batch, TeacherExample, Term
+from .terms.language import CausalLM
 from .undisturbed import sample
 
 
@@ -68,8 +69,11 @@ def settle(
             term.settle(own, theirs)
         pairs = [pair for term in terms for pair in term.tapped]
         wiring.read(layer.source for layer, _ in pairs)
-        if isinstance(teacher, Teacher):
+        unread = all(x.reads_only_taps or isinstance(x, CausalLM) for x in terms)
+        wiring.skip(own.last_layer if unread else None)
+        if isinstance(teacher, Teacher) and isinstance(theirs, Example):
             teacher.wiring.read(layer.source for _, layer in pairs)
+            teacher.wiring.skip(theirs.last_layer)
 
     # Training mode may have side effects, so it runs only where the outputs may differ in it.
     with contextlib.suppress(ValueError, RuntimeError):

@@ -11,9 +11,11 @@ from . import building, diagnosis, distributed, hugging_face, items, stored
 from .inputs import TARGET, Given, Inputs, unpack
 from .schedules import Schedule, WarmupPlateau, current
 from .stored import Stored
+from .taps import last_layer
 from .taps.wiring import Wiring
 from .teacher import Teacher
 from .terms.base import Batch, Term, stacked
+from .terms.language import CausalLM
 from .terms.outputs import ModelLoss
 from .undisturbed import sample, undisturbed
 
@@ -60,6 +62,8 @@ class Distiller(Converting):
         self._same_inputs = teacher_example_inputs is None
         self._student.rules.shift_labels = shift_labels
         self._student.rules.needs_labels |= any(isinstance(x, ModelLoss) for x in terms.values())
+        if any(isinstance(x, CausalLM) for x in terms.values()):
+            self._student.predict_tokens(student)
         self.register_state_dict_post_hook(hugging_face.untie)
         extra = {"teacher_inputs": teacher_example_inputs, "teacher_outputs": teacher_outputs}
         self._build(example_inputs, extra)
@@ -68,6 +72,16 @@ class Distiller(Converting):
     def teacher(self) -> nn.Module | None:
         return self._teacher.model if self._teacher else None
 
+    @teacher.setter
+    def teacher(self, model: nn.Module | None) -> None:
+        if model is None:
+            self._teacher = None
+        elif self._teacher is None:
+            raise ValueError("this Distiller takes stored outputs: build a new one for a teacher")
+        else:
+            self._teacher.wiring.replace(self._teacher.model, model)
+            self._teacher.model = model
+
     @property
     def argument_names(self) -> tuple[str, ...]:
         return *self._student.rules.names, "teacher_outputs"
@@ -75,15 +89,8 @@ class Distiller(Converting):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "student":
             self._student.replace(self.student, value)
-        if name != "teacher":
-            super().__setattr__(name, value)
-        elif value is None:
-            self._teacher = None
-        elif self._teacher is None:
-            raise ValueError("this Distiller takes stored outputs: build a new one for a teacher")
-        else:
-            self._teacher.wiring.replace(self._teacher.model, value)
-            self._teacher.model = value
+        # nn.Module would register the teacher, and never call its setter.
+        (object if name == "teacher" else nn.Module).__setattr__(self, name, value)
         if name in ("student", "teacher") and self._teacher:
             self._teacher.freeze(self.student)
 
@@ -93,8 +100,7 @@ class Distiller(Converting):
     ) -> Output:
         """Takes the arguments of `batch`. With `totals`, the loss is a part of one mean."""
         observer = kwargs.pop("_observer", None)
-        only_taps = all([x.reads_only_taps or not x.uses_teacher for x in self.terms.values()])
-        batch = self._run(self._before_running(*args, labels=labels, **kwargs), only_taps)
+        batch = self._run(self._before_running(*args, labels=labels, **kwargs), sparing=True)
         if observer:
             return observer(batch._replace(across_ranks=False))
         wrapped = torch.is_grad_enabled() and distributed.is_parallel(self.student)
@@ -105,7 +111,8 @@ class Distiller(Converting):
             for name, term in self.terms.items()
         }
         weighted = [values[name] * current(term.weight) for name, term in self.terms.items()]
-        loss, logits = sum(weighted[1:], weighted[0]), items.logits(batch.student_output)
+        loss, logits = sum(weighted[1:], weighted[0]), batch.student_features.get(last_layer.KEY)
+        logits = items.logits(batch.student_output) if logits is None else logits
         sharded = wrapped or (batch.across_ranks and distributed.has_shards(self))
         if sharded and not any([term.uses_output for term in self.terms.values()]):
             loss = distributed.reaching(loss, batch.student_output)
@@ -114,30 +121,41 @@ class Distiller(Converting):
 
     def batch(self, *args: Any, **kwargs: Any) -> Batch:
         """Run both models. See `_before_running` for the keywords that are the Distiller's own."""
-        return self._run(self._before_running(*args, **kwargs), only_taps=False)
+        return self._run(self._before_running(*args, **kwargs), sparing=False)
 
-    def teacher_outputs(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """Run the teacher alone on a call's arguments, for later calls' `teacher_outputs=`."""
+    def teacher_outputs(
+        self, *args: Any, top_k: int | None = None, **kwargs: Any
+    ) -> dict[str, Tensor]:
+        """Run the teacher alone on a call's arguments, for later calls' `teacher_outputs=`.
+
+        With `top_k`, a `CausalLM` term keeps only that many classes of each position.
+        """
+        if top_k is not None and not any([isinstance(x, CausalLM) for x in self.terms.values()]):
+            raise ValueError("top_k is for terms.CausalLM, and there is none")
         terms, given = (
             list(self.terms.values()),
             self._before_running(*args, **kwargs).teacher_given,
         )
-        only_taps = all([x.reads_only_taps or not x.uses_teacher for x in terms])
-        return stored.store(terms, *self._run_teacher(given, only_taps), given)
+        output, features = self._run_teacher(given, sparing=True)
+        with torch.no_grad():
+            return stored.store(terms, output, features, given, top_k)
 
-    def _run_teacher(self, given: Given, only_taps: bool) -> tuple[Any, dict[str, Tensor]]:
+    def _run_teacher(self, given: Given, sparing: bool) -> tuple[Any, dict[str, Tensor]]:
         if self._teacher is None:
             raise ValueError("there is no teacher: pass the batch's teacher_outputs=")
+        unread = [x.reads_only_taps or not x.uses_teacher for x in self.terms.values()]
+        only_taps = sparing and all(unread)
         return self._teacher.run(given, sample(self.student).dtype, only_taps)
 
-    def _run(self, batch: Batch, only_taps: bool) -> Batch:
+    def _run(self, batch: Batch, sparing: bool) -> Batch:
+        """With `sparing`, the models compute nothing that no term reads."""
         # The teacher goes first, so that its activations are gone before the student's pile up.
         teacher: Any = batch.teacher_output, batch.teacher_features
         is_stored = batch.teacher_given.stored_grids is not None
         if not is_stored and any([term.uses_teacher for term in self.terms.values()]):
-            teacher = self._run_teacher(batch.teacher_given, only_taps)
-        output, features = self._student.run(self.student, batch.student_given)
-        found = [*features.values(), *[x for _, x in items.tensors(output)]]
+            teacher = self._run_teacher(batch.teacher_given, sparing)
+        output, features = self._student.run(self.student, batch.student_given, sparing)
+        found = [x for _, x in items.tensors((features, output))]
         if any([x.device != found[0].device for _, x in items.tensors(teacher)]):
             teacher = tree_map_only(Tensor, lambda x: x.to(found[0].device), teacher)
         batch = batch._replace(
@@ -271,7 +289,7 @@ class Distiller(Converting):
             torch.compiler.set_stance("force_eager"),
         ):
             building.settle(terms, self.student, self._student, teacher, example)
-            batch = self._run(example(), only_taps=False)
+            batch = self._run(example(), sparing=False)
             for term in terms:
                 term.build(batch)
         self.terms.to(device)

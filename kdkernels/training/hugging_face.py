@@ -44,6 +44,20 @@ def flags_for(model: nn.Module, items: Iterable[str]) -> dict[str, bool]:
     return {f"output_{kind}": True for kind in kinds if is_own(model)}
 
 
+def logit_transform(model: Any) -> tuple[float, float | None]:
+    """The scale and the soft cap that the model's configuration declares."""
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+
+    def setting(*names: str) -> Any:
+        return next(filter(None, [getattr(config, name, None) for name in names]), None)
+
+    scale = setting("logit_scale", "lm_head_multiplier") or 1 / (setting("logits_scaling") or 1)
+    return float(scale), setting(
+        "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"
+    )
+
+
 def without_cache(model: nn.Module, parameters: Iterable[str]) -> dict[str, bool]:
     return {"use_cache": False} if is_own(model) and "use_cache" in parameters else {}
 
@@ -59,25 +73,32 @@ def are_tokens(labels: Any) -> bool:
 
 
 def next_tokens(
-    labels: Tensor, ids: Tensor | None, real: Tensor | None, shift: bool | None
+    labels: Tensor,
+    ids: Tensor | None,
+    real: Tensor | None,
+    shift: bool | None,
+    likely: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Each position's label and whether it counts, from labels that are shifted or not.
 
-    Unshifted labels repeat the input. The device decides, so that nothing waits for it.
+    Unshifted labels repeat the input. The device decides, so that nothing waits for it. With
+    `likely`, labels are unshifted unless they repeat the next input.
     """
     real = torch.ones_like(labels, dtype=torch.bool) if real is None else real
     real = real[:, -labels.shape[1] :]  # a cache's tokens come first
     next_real = F.pad(real[:, 1:], (0, 1))
-    if shift:
+    comparable = ids is not None and ids.shape == labels.shape
+    if shift or (likely and not comparable):
         return labels.roll(-1, 1), next_real
-    if ids is None or ids.shape != labels.shape:
+    if ids is None or not comparable:
         raise ValueError(
             "without input_ids of the labels' shape, nothing shows whether they are shifted. "
             "Give the Distiller shift_labels=True if they are not, and False if they are."
         )
     same = ((labels == ids) & real).sum()
     ahead = ((labels == ids.roll(-1, 1)) & next_real).sum()
-    unshifted = (same > ahead) & (2 * same > ((labels >= 0) & real).sum())
+    half = ((labels >= 0) & real).sum() / 2
+    unshifted = ~((ahead > same) & (ahead > half)) if likely else (same > ahead) & (same > half)
     return labels.roll(-1, 1).where(unshifted, labels), next_real.where(unshifted, real)
 
 

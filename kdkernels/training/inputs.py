@@ -61,6 +61,7 @@ class Conventions:
         self.mask_names: tuple[str, ...] = ()  # that taps ask for
         self.flags: dict[str, bool] = {}
         self.shift_labels: bool | None = None
+        self.predicts_tokens = False  # a term says that it is a causal language model
 
     def sort(
         self, arguments: Arguments, labels: Any, mask: Any, term_mask: Any, scored: bool = True
@@ -86,13 +87,18 @@ class Conventions:
                 kwargs[name] = labels
         found = self._masks(named, labels, term_mask)
         labelled, shift = found.get(TARGET), self.shift_labels
-        shifts = scored and (self.is_causal if shift is None else shift)
+        ids = named.get("input_ids", args[0] if args else None)
+        ids = ids if hugging_face.are_tokens(ids) else None
+        if self.predicts_tokens and labels is None:
+            labels, shift = ids, True
+        shifts = scored and (self.is_causal or self.predicts_tokens if shift is None else shift)
         if shifts and hugging_face.are_tokens(labels):
             if named.get("shift_labels") is not None:
                 labels = named["shift_labels"]
             else:
-                ids = named.get("input_ids")
-                labels, labelled = hugging_face.next_tokens(labels, ids, labelled, shift)
+                labels, labelled = hugging_face.next_tokens(
+                    labels, ids, labelled, shift, self.predicts_tokens
+                )
         return Given(args, kwargs, found, labels, labelled)
 
     def _masks(self, named: dict[str, Any], labels: Any, term_mask: Any) -> dict[str, Tensor]:

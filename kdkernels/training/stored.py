@@ -10,19 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import items
 from .inputs import TARGET, Given
 from .taps.layer import Layer, Patches, Source
 from .taps.tap import Tap
 from .terms.base import Batch, Term
-from .terms.outputs import OutputTerm
 
 Stored = Mapping[str, Tensor]
 _TARGET_MASK = "; mask"
 
 
 def store(
-    terms: Sequence[Term], output: Any, features: Mapping[str, Tensor], given: Given
+    terms: Sequence[Term], output: Any, features: dict[str, Any], given: Given, top_k: int | None
 ) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for layer in [theirs for term in terms for _, theirs in term.tapped]:
@@ -40,21 +38,9 @@ def store(
         found["; ".join(notes)] = tensor.movedim(layer.batch_dim, 0)
         if (mask := layer.whole_mask(tensor, given)) is not None:
             found[layer.stored_mask_key] = mask
-    for term in [each for each in terms if each.uses_teacher and not each.reads_only_taps]:
-        paths: list[items.Path] = [("logits",)]
-        values, batch_dim = [items.logits(output)], 0
-        if isinstance(term, OutputTerm):
-            paths, values, batch_dim = (
-                term.paths(),
-                [*term.logits(output, "teacher")],
-                term.batch_dim,
-            )
-        for path, value in zip(paths, values, strict=True):
-            if value is not None:
-                found[":".join(("", *path)) + f"; axes {batch_dim}" * bool(batch_dim)] = (
-                    value.movedim(batch_dim, 0)
-                )
-        if TARGET in given.masks:
+    for term in [each for each in terms if each.uses_teacher]:
+        found |= term.stored_outputs(output, features, top_k)
+        if term.uses_output and TARGET in given.masks:
             found[_TARGET_MASK] = given.masks[TARGET]
     # Copies, since safetensors refuses tensors that share memory or have gaps.
     return {key: x.clone(memory_format=torch.contiguous_format) for key, x in found.items()}
@@ -156,6 +142,9 @@ class StoredExample:
         layer = Layer(source, batch, channel, TARGET if tap.mask is ... else tap.mask)
         patches = Patches(notes["grid"][0], 1, 1) if "grid" in notes else None
         return layer._replace(patches=patches, is_line="line" in notes).told(tap)
+
+    def find_last_layer(self) -> bool:
+        return False
 
     def shape(self, layer: Layer) -> tuple[int, ...]:
         return tuple(layer.view(self.features[layer.source.key], self.given).shape)

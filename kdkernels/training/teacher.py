@@ -63,9 +63,11 @@ class Teacher:
     def run(
         self, given: Given, student_dtype: torch.dtype, only_taps: bool
     ) -> tuple[Any, dict[str, Tensor]]:
-        only_taps = only_taps and not self.is_sharded  # FSDP must see its forward end
+        stops = only_taps and not self.is_sharded  # FSDP must see its forward end
         with modes_kept(self.model) if self.shares_modules else contextlib.nullcontext():
             if self.model.training or self.shares_modules:
                 self.model.eval()
             with torch.no_grad():
-                return self.wiring.run(self.model, self.fitted(given, student_dtype), only_taps)
+                return self.wiring.run(
+                    self.model, self.fitted(given, student_dtype), only_taps, stops
+                )

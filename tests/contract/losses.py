@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from kdkernels import VariationalFactor, VIDLoss, functional, reference
+from kdkernels import LazyLogits, VariationalFactor, VIDLoss, functional, reference
 from kdkernels.core import slicing
 from kdkernels.kernels.runtime import tuning
-from tests.support import gram_distance, learned, signed
+from tests.support import LAYOUTS, gram_distance, learned, signed
 
 
 def _pair(s, t):
@@ -93,6 +93,9 @@ LOSSES = {
     "vid-packed": Loss("packed_vid_loss", _packed, zero_at_teacher=False),
     "nll": Loss("gaussian_nll_loss", _nll, options={"full": True}, zero_at_teacher=False),
     "kd": Loss("kd_loss", options={"dim": 1}, layered=False, least_channels=2, shift=9000),
+    "kd-mixed": Loss(
+        "kd_loss", options={"dim": 1, "beta": 0.3}, layered=False, least_channels=2, shift=9000
+    ),
     "gram": _on_grams("gram_loss"),
     "gram-thin": _thin("gram_loss", lambda rows: (2, rows, 2, 2)),
     "gram-attention": _on_grams("gram_attention_loss", scale_free=True),
@@ -132,7 +135,7 @@ class Headed(NamedTuple):
         shape = shape or self.shape
         teacher = signed(shape[0], 9, *shape[2:], dtype=dtype).requires_grad_(teacher_learns)
         weights = [learned(signed(*x.shape, dtype=dtype) / 4) for x in self.module.parameters()]
-        return learned(signed(*shape, dtype=dtype)), teacher, *weights
+        return learned(LAYOUTS["channels_last"](signed(*shape, dtype=dtype))), teacher, *weights
 
     def __call__(self, student, teacher, *weights):
         names = [name for name, _ in self.module.named_parameters()]
@@ -161,7 +164,19 @@ class _Adapted(nn.Conv2d):
         return slicing.total("GramAttention", (), (s, t, None, None), shared, 2) / len(s)
 
 
+class _Lazy(nn.Linear):
+    def forward(self, s, t):
+        student = LazyLogits(s.movedim(1, -1), self.weight, self.bias, softcap=3)
+        return functional.kd_loss(student, t.movedim(1, -1), beta=0.5)
+
+
+def _capped_kd(s, t, weight, bias):
+    logits = 3 * (F.conv2d(s, weight[..., None, None], bias) / 3).tanh()
+    return reference.kd_loss(logits, t, beta=0.5, dim=1)
+
+
 HEADED = {
+    "kd-lazy": Headed(_Lazy(2, 9), _capped_kd),
     "vid-sliced": Headed(VIDLoss(2, 9), _pointwise),
     "vid-folded": Headed(VIDLoss(2, 9, head=VariationalFactor(2, 9, 3)), _factor),
     "adapted": Headed(

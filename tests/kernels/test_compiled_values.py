@@ -206,13 +206,14 @@ def test_a_hit_and_a_miss_of_the_guess_agree(loss, launches):
 
 
 @pytest.mark.parametrize("classes", [1000, 4104, 5001])
+@pytest.mark.parametrize(("beta", "dtype"), [(0, BF16), (0.3, BF16), (0.7, F32), (1, F16)], ids=str)
 @pytest.mark.sweep
-def test_kd_with_every_option(classes):
-    name, student, teacher = call("kd", (6, classes), BF16)
+def test_kd_with_every_option(classes, beta, dtype):
+    name, student, teacher = call("kd", (6, classes), dtype)
     labels = torch.tensor([3, -100, 0, 999, 5, 6], device=DEVICE)
-    options = {"labels": labels, "weight": labels != 5}
-    temperature = torch.tensor(2.0)
-    check(name, student, teacher.requires_grad_(), temperature, dtype=BF16, **options)
+    options = {"labels": labels, "weight": labels != 5, "beta": beta}
+    temperature = torch.tensor(2.0, device=DEVICE, requires_grad=True)
+    check(name, student, teacher.requires_grad_(), temperature, dtype=dtype, **options)
 
 
 # The loss, a small shape, and a sample of ResNet-50's, a wide ResNet's or BERT's that it is like.

@@ -22,6 +22,10 @@ WAYS = [
     "FSDP before and after the build",
     "FSDP before the build",
     "FSDP before the build, features only",
+    "DDP, accumulating, lazy",
+    "DDP around the student, lazy",
+    "FSDP after the build, lazy",
+    "FSDP before the build, lazy",
     "FSDP after the build, in bfloat16",
     "FSDP before the build, in bfloat16",
 ]
@@ -44,6 +48,8 @@ def problem(way):
     }
     these |= {} if "accumulating" in way else {"sp": terms.Similarity("mix", weight=5)}
     these |= {} if "features only" in way else outputs
+    if "lazy" in way:
+        these = {"vid": these["vid"], "lm": terms.CausalLM(2, ce_weight=0.5)}
     models = Tokens(6).cpu(), Tokens(4).cpu()
     return models, these, {"input_ids": ids, "attention_mask": mask, "labels": labels}
 
@@ -60,7 +66,7 @@ def build(way, rank, teacher, student, these, data):
     """Return the Distiller, and the module to call."""
     parallel = rank is not None
     if parallel and "FSDP before" in way:
-        shard(way, student.mix, student)
+        shard(way, student.mix, *[student.out] * ("lazy" in way), student)
     torch.manual_seed(rank if parallel and "after" not in way else 0)  # rank 0's heads must win
     distiller = Distiller(teacher, student, example_inputs=data, terms=these)
     if parallel and "around the student" in way:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import hugging_face, items
 from ..inputs import SOURCE, TARGET, Given, decoders
-from . import hooks
+from . import hooks, last_layer
 from .layer import Layer, Patches, Source
 from .tap import Tap, Unsaid
 from .trace import IMAGE, TEXT, Trace
@@ -28,6 +28,8 @@ class Example:
 
     def __init__(self, model: nn.Module, wiring: Wiring, given: Given) -> None:
         self.role, self.rules, self.given = wiring.role, wiring.rules, given
+        self.model = model
+        self.last_layer: last_layer.LastLayer | None = None
         names = self.rules.names + tuple(map(str, range(len(given.args))))
         self.trace = trace = Trace(dict(zip(names, given.args, strict=False)) | given.kwargs)
         self.hooks: dict[tuple[str, bool], hooks.Hook] = {}
@@ -49,6 +51,13 @@ class Example:
             self.output = hooks.run(
                 model, (given.args, given.kwargs), [*starts, *self.hooks.values()], True
             )
+
+    def find_last_layer(self) -> bool:
+        logits = items.logits(self.output)
+        self.last_layer = (
+            None if logits is None else last_layer.find(self.model, self.given, logits)
+        )
+        return self.last_layer is not None
 
     def has_containers(self) -> bool:
         seen = [each.value for hook in self.hooks.values() if not hook.input for each in hook.kept]

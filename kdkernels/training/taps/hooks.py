@@ -51,9 +51,10 @@ class Hook:
         self.module, self.input, self.keep, self.thread = module, input, keep, _thread()
         self.kept: list[Any] = []
         self.had_gradient = True
+        self.empties = False  # the module then runs on no positions
         self.after: Callable[[], None] | None = None
 
-    def __call__(self, module: nn.Module, args: Any, last: Any) -> None:
+    def __call__(self, module: nn.Module, args: Any, last: Any) -> Any:
         """`last` is the keywords before a forward, and the output after it."""
         if torch.compiler.is_compiling() or self.thread == _thread():
             seen = {str(k): x for k, x in enumerate(args)} | last if self.input else last
@@ -61,6 +62,9 @@ class Hook:
             self.had_gradient = self.had_gradient and torch.is_grad_enabled()
             if self.after and not torch.compiler.is_compiling():
                 self.after()
+            if self.empties:
+                return (args[0][..., :0, :],), last
+        return None
 
 
 def _thread() -> int:

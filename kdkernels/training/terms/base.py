@@ -65,6 +65,8 @@ class TeacherExample(Protocol):
 
     def shape(self, layer: Layer) -> tuple[int, ...]: ...
 
+    def find_last_layer(self) -> bool: ...
+
 
 def logits_of(output: Any, role: str) -> Tensor:
     if (logits := items.logits(output)) is None:
@@ -136,6 +138,13 @@ class Term(nn.Module):
     def variance_parameters(self) -> list[nn.Parameter]:
         """Those that `Distiller.param_groups` treats as a variance's."""
         return []
+
+    def stored_outputs(
+        self, output: Any, features: dict[str, Any], top_k: int | None
+    ) -> dict[str, Tensor]:
+        """What it needs of the teacher's output, by the names that a tap would give it."""
+        logits = None if self.reads_only_taps else items.logits(output)
+        return {} if logits is None else {":logits": logits}
 
     def divisors(self, batch: Batch) -> list[Tensor | int]:
         """What each of its means is over, from a batch that no model has run on."""

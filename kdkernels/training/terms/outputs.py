@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.maths import at_least_float32
-from ...losses.kd import class_axis, kd_loss, row_cross_entropy, without_classes
+from ...losses.kd.forms import row_cross_entropy, without_classes
+from ...losses.kd.function import class_axis, kd_loss
 from .. import hugging_face, items, masks
 from ..inputs import TARGET, Given
 from ..schedules import Setting, current
@@ -40,11 +41,15 @@ class OutputTerm(Term):
         if self.uses_teacher:
             self.logits(teacher.output, "teacher")
 
-    def paths(self) -> list[items.Path]:
-        """Where `logits` finds its tensors in a mapping."""
-        if self.item is None:
-            return [(name,) for name in (hugging_face.SPANS if self.spans else ["logits"])]
-        return [self.item]
+    def stored_outputs(
+        self, output: Any, features: dict[str, Any], top_k: int | None
+    ) -> dict[str, Tensor]:
+        names = (
+            [":".join(self.item)] if self.item else hugging_face.SPANS if self.spans else ["logits"]
+        )
+        note = f"; axes {self.batch_dim}" * bool(self.batch_dim)
+        both = zip(names, self.logits(output, "teacher"), strict=True)
+        return {f":{name}{note}": x.movedim(self.batch_dim, 0) for name, x in both}
 
     def logits(self, output: Any, role: str) -> list[Tensor]:
         if self.item is None:
@@ -189,13 +194,14 @@ class Logits(OutputTerm):
         self,
         temperature: Setting = 4.0,
         *,
+        beta: float = 0.0,
         weight: Setting = 1.0,
         dim: int | None = None,
         output: str | int | None = None,
         binary: bool = False,
     ) -> None:
         super().__init__(weight, dim, output, binary)
-        self.temperature = temperature
+        self.temperature, self.beta = temperature, beta
 
     def settle(self, student: Example, teacher: TeacherExample) -> None:
         if self.item is None:
@@ -217,7 +223,7 @@ class Logits(OutputTerm):
         mask = self.row_mask(students[0], givens[0])
         if teachers[0].shape == students[0].shape:
             mask = masks.both(mask, self.row_mask(teachers[0], givens[1]))
-        options: Any = {"dim": dim, "weight": mask, "binary": self.binary}
+        options: Any = {"dim": dim, "weight": mask, "binary": self.binary, "beta": self.beta}
         losses = []
         for pair in zip(students, teachers, strict=True):
             student, teacher = [self.among_real_tokens(x, givens[0]) for x in pair]

@@ -1,0 +1,1 @@
+"""Distillation of logits at a temperature (Hinton et al., 2015)."""
