@@ -1,7 +1,7 @@
 """`python -m benchmarks.language FILE`: a language model's last layer and its KD, beside the peers.
 
-The sizes are those of Qwen2.5 1.5B teaching 0.5B. Each contender runs in a process of its own, whose
-peak memory is read beyond the inputs and the gradients. Liger and TRL run where they are installed.
+The sizes are those of Qwen2.5 1.5B teaching 0.5B. Each contender runs in a process of its own,
+whose peak memory is read beyond the inputs and the gradients. Liger and TRL run if installed.
 """
 
 import argparse
@@ -145,9 +145,15 @@ def measure(case: Case, name: str) -> dict[str, Any]:
         ((x.double() - y.double()).norm() / y.double().norm()).item() for x, y in pairs
     )
     del pairs
-    peak = _peak_bytes(step) - given[0].nbytes - given[1].nbytes
-    seconds = [round(timing.seconds(step), 4) for _ in range(7 if ON_GPU else 3)]
-    return {"seconds": seconds, "peak_bytes": peak, "difference": difference}
+    seconds: list[float] = []
+    peak = (
+        _peak_bytes(lambda: seconds.append(timing.seconds(step)))
+        - given[0].nbytes
+        - given[1].nbytes
+    )
+    while len(seconds) < 7 and sum(seconds) < 15:
+        seconds.append(timing.seconds(step))
+    return {"seconds": [round(x, 4) for x in seconds], "peak_bytes": peak, "difference": difference}
 
 
 def table(path: Path) -> str:
