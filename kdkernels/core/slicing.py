@@ -8,14 +8,12 @@ anything is rounded, and a checkpoint should hold nothing, so there backward run
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from . import backends, torch_private
+from . import backends, projection, torch_private
 from .job import expected_upstream
 from .operators import compact, scatter, select
 
@@ -26,9 +24,6 @@ _RECIPES: dict[str, Recipe] = {}  # an operator can name a function, but cannot 
 # The bytes that a slice's activations may take. A card needs more than a CPU to be kept busy.
 BUDGETS = {"cpu": 2**25, "other": 2**27}
 _WEIGHT_PASSES = 4  # each slice reads the weights twice, writes their gradient and adds it up
-
-# While a slice runs, the float32 sum of each shared tensor's gradient, by that tensor's identity.
-_SUMS: ContextVar[Mapping[int, Tensor]] = ContextVar("sums")
 
 
 class _Setup(NamedTuple):
@@ -115,14 +110,17 @@ def _by_row(tensors: Flat, setup: _Setup) -> list[bool]:
 
 def _empty_gradients(tensors: Flat, needs: Sequence[bool], setup: _Setup) -> list[Tensor]:
     """What is added up over the slices is kept in float32."""
-    return [
-        (torch.zeros_like if setup.drop else torch.empty_like)(x)
-        if by_row
-        else torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-        for x, by_row in zip(
-            select(tensors, needs), select(_by_row(tensors, setup), needs), strict=True
-        )
-    ]
+    outer, grads = projection.ACTIVE.get(), []  # if these slices are within a slice
+    for x, by_row in zip(
+        select(tensors, needs), select(_by_row(tensors, setup), needs), strict=True
+    ):
+        if not by_row:
+            grads.append(torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)))
+        elif setup.drop:
+            grads.append(torch.zeros_like(x))
+        else:
+            grads.append(torch.empty_like(x) if outer is None else outer.take(x, *x.shape))
+    return grads
 
 
 def _without_autocast(tensor: Any) -> contextlib.AbstractContextManager[Any]:
@@ -152,16 +150,24 @@ def _run(
         _empty_gradients(tensors, needs, setup),
         first.new_zeros((), dtype=loss_dtype(tensors)),
     )
+    workspace = projection.Workspace()
     upstream = torch.ones_like(total) if upstream is None else upstream
     with _without_autocast(first), torch.set_grad_enabled(any(needs)), expected_upstream(upstream):
         losses = [
-            _run_slice(rows, tensors, scatter(grads, needs), upstream, setup)
+            _run_slice(rows, tensors, scatter(grads, needs), upstream, setup, workspace)
             for rows in _slices(tensors, needs, setup)
         ]
     return [torch.stack(losses).sum() if losses else total, *grads]
 
 
-def _run_slice(rows: Any, tensors: Flat, grads: Flat, upstream: Tensor, setup: _Setup) -> Tensor:
+def _run_slice(
+    rows: Any,
+    tensors: Flat,
+    grads: Flat,
+    upstream: Tensor,
+    setup: _Setup,
+    workspace: projection.Workspace,
+) -> Tensor:
     def at(x: Tensor) -> Any:
         return rows if isinstance(rows, slice) else rows.to(x.device)
 
@@ -177,11 +183,8 @@ def _run_slice(rows: Any, tensors: Flat, grads: Flat, upstream: Tensor, setup: _
         for leaf, (_, grad, cut) in zip(leaves, places, strict=True)
         if grad is not None
     ]
-    token = _SUMS.set({id(leaf): grad for leaf, grad, cut in wanted if not cut})
-    try:
+    with workspace.for_a_slice({id(leaf): grad for leaf, grad, cut in wanted if not cut}):
         loss = _RECIPES[setup.recipe](setup.numbers, *leaves).to(upstream.dtype)
-    finally:
-        _SUMS.reset(token)
     inputs: Any = [leaf for leaf, _, _ in wanted]
     parts = (
         torch.autograd.grad(loss, inputs, upstream, allow_unused=True)
@@ -194,46 +197,6 @@ def _run_slice(rows: Any, tensors: Flat, grads: Flat, upstream: Tensor, setup: _
         elif part is not None:
             grad += part
     return loss.detach()
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, cast: Tensor | None) -> Tensor:
-    """`F.linear`, with a large weight's gradient added to its sum in place, not formed apart.
-
-    `cast` is the weight in the dtype of `x`, if that is another: made once, and with no gradient.
-    """
-    bias = None if bias is None else bias.to(x.dtype)
-    sums = None if torch.compiler.is_compiling() else _SUMS.get({}).get(id(weight))
-    if sums is not None:
-        return _Linear.apply(x, weight, bias, weight.detach() if cast is None else cast, sums)
-    return F.linear(x, weight.to(x.dtype) if cast is None or weight.requires_grad else cast, bias)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, cast: Tensor, sums: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(x, cast)
-        ctx.sums = sums
-        return F.linear(x, cast, bias)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, cast), sums, needs = ctx.saved_tensors, ctx.sums, ctx.needs_input_grad
-        if sums.dtype == x.dtype:
-            sums.addmm_(upstream.T, x)
-        elif x.is_cuda:
-            torch.addmm(sums, upstream.T, x, out_dtype=sums.dtype, out=sums)
-        else:  # only cuBLAS gives a wider result than its operands
-            for part, columns in zip(sums.split(4096), upstream.split(4096, 1), strict=True):
-                part += columns.T @ x
-        return (
-            upstream @ cast if needs[0] else None,
-            None,
-            upstream.sum(0) if needs[2] else None,
-            None,
-            None,
-        )
 
 
 class _Sliced(torch.autograd.Function):

@@ -179,8 +179,8 @@ def test_half_precision_is_as_near_as_whole_logits(dtype, autocast, few_rows, ba
 def test_rows_of_weight_0_are_not_projected_and_may_hold_nan(kept, few_rows, monkeypatch):
     student, teacher, mask = head(3), head(4), torch.arange(10, device=DEVICE).view(2, 5) < kept
     want = with_gradients(reference.kd_loss(student, teacher, weight=mask), leaves(student))
-    student.hidden.data[~mask], rows, linear = torch.nan, [], F.linear
-    monkeypatch.setattr(F, "linear", lambda x, *rest: rows.append(len(x)) or linear(x, *rest))
+    student.hidden.data[~mask], rows, linear = torch.nan, [], torch.addmm
+    monkeypatch.setattr(torch, "addmm", lambda *a, **k: rows.append(len(a[1])) or linear(*a, **k))
     torch.testing.assert_close(
         with_gradients(kd_loss(student, teacher, weight=mask), leaves(student)), want
     )

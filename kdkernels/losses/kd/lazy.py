@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ...core import Job, arguments, backends, slicing
+from ...core import Job, arguments, backends, projection, slicing
 from ...core.job import Composite
 from ...core.maths import at_least_float32
 from . import described, forms
@@ -28,7 +28,7 @@ class _Side(NamedTuple):
     kind: str
     rows: Tensor  # hidden states, logits or log-probabilities
     indices: Tensor | None = None
-    head: tuple[Tensor | None, ...] = (None, None, None)  # the arguments of `slicing.linear`
+    head: tuple[Tensor | None, ...] = (None, None, None)  # the arguments of `projection.linear`
     numbers: tuple[float, float] = (1.0, 0.0)  # the scale, and the soft cap or 0
 
 
@@ -125,10 +125,10 @@ def _slice(
 ) -> Tensor:
     (student, teacher, indices, labels, weight), shared = tensors[:5], tensors[5:]
     if own == "lazy":
-        student = slicing.linear(_live(student, weight), *shared[:3])
+        student = projection.linear(_live(student, weight), *shared[:3])
         student = described.capped(student, *numbers[:2])
     if theirs == "lazy":
-        teacher = slicing.linear(_live(teacher, weight), *shared[3:6])
+        teacher = projection.linear(_live(teacher, weight), *shared[3:6])
         teacher, theirs = described.capped(teacher, *numbers[2:4]), "dense"
     rows, portable = max(_CACHED // student.shape[1], 1), not backends.uses_kernels(student)
     if portable and student.is_cpu and reduction == "sum" and rows < len(student):
