@@ -79,6 +79,9 @@ def _plan_layer(request: Request[Inputs[Layout], Options]) -> LayerPlan[_Outputs
     student_grad, teacher_grad = student.gradient(), teacher.gradient()
     arrays = student, teacher, student_grad or student, teacher_grad or teacher
     views = edges = records.Views._make(map(matrix, arrays))
+    learns = any(
+        [x and x.needs_grad for x in (layer.temperature, layer.kd_weight, layer.ce_weight)]
+    )
     beta: Any = request.options.beta
     itemsize = max(student.dtype.itemsize, teacher.dtype.itemsize)
     # Wider elements, narrow loads and further outputs all take registers.
@@ -88,16 +91,17 @@ def _plan_layer(request: Request[Inputs[Layout], Options]) -> LayerPlan[_Outputs
     tile = max(widest // (2 if logits.ROW_VECTOR else 4), cols)
     warps, lanes, peeled = settings.warps * (1 + (2 * tile >= widest)), 1, False
     if classes > cols and not logits.ROW_VECTOR:
-        warps, width = settings.long_row_warps, 16 // itemsize
-        tile = cols = min(settings.long_row_tile * 2 // itemsize, power_of_two(classes) // 2)
+        # Large programs keep few rows in flight, and so in the cache, but have few registers.
+        smaller = 2 if beta or learns or teacher_grad or layer.labels else 1
+        warps, width = max(settings.long_row_warps // smaller, 1), 16 // itemsize
+        tile = cols = min(
+            settings.long_row_tile * 2 // itemsize // smaller**2, power_of_two(classes) // 2
+        )
         lanes = min(32 * warps, cols // width)
         dense = all([(each.rows, each.cols) == ((classes,), (1,)) for each in views])
         if peeled := dense and logits.COL_VECTOR < width and lanes >= 2 * width:
             views, edges = (records.Views(*[View(None, (1,), 0, n, False)] * 4) for n in (width, 1))
     programs = one_pass.share_out(cdiv(height, tile // cols), settings.programs)
-    learns = any(
-        [each and each.needs_grad for each in (layer.temperature, layer.kd_weight, layer.ce_weight)]
-    )
     slopes = Layout((3, programs), (programs, 1), request.dtype) if learns else None
     outputs = student_grad, teacher_grad, unreduced, slopes
     guess = one_pass.plan_guess((bool(teacher_grad), reduction, classes), scratch.take(programs))

@@ -64,6 +64,16 @@ VARIANTS = {
         *pair(32, 64, 8, 8, dtype=d), meta(dtype=d, grad=True), reduction="none"
     ).sum(),
     "kd with everything": _kd_with_everything,
+    "kd mixed": lambda d: functional.kd_loss(
+        *pair(512, 50257, dtype=d),
+        meta(dtype=torch.float32, grad=True),
+        beta=0.5,
+        labels=meta(512, dtype=torch.long),
+    ),
+    "kd reverse": lambda d: functional.kd_loss(*pair(512, 151936, dtype=d), beta=1),
+    "fsp": lambda d: functional.fsp_loss(
+        *zip(pair(8, 128, 56, 56, dtype=d), pair(8, 256, 56, 56, dtype=d), strict=True)
+    ),
     "kd segmentation": lambda d: functional.kd_loss(*pair(8, 150, 64, 64, dtype=d), dim=1),
     "gram direct": lambda d: functional.gram_attention_loss(*pair(16, 256, 56, 56, dtype=d)),
     "gram thin": lambda d: functional.gram_attention_loss(*pair(16, 1024, 14, 14, dtype=d)),

@@ -22,7 +22,7 @@ from tests.support import (
 )
 
 SHORT_TILES = tuning.Settings(
-    class_tile=32, long_row_tile=128, multiprocessors=1, programs_per_multiprocessor=2
+    class_tile=32, long_row_tile=512, multiprocessors=1, programs_per_multiprocessor=2
 )
 
 
@@ -187,5 +187,5 @@ def test_binary_logits(backend):
 def test_long_rows_that_start_anywhere(classes, dtype, kernels):
     student, teacher = (learned(signed(5, classes, dtype=dtype) * 3) for _ in range(2))
     labels = torch.tensor([0, 1, classes - 1, -100, 40], device=DEVICE)
-    with tuning.force(SHORT_TILES._replace(class_tile=16, long_row_tile=256)):
+    with tuning.force(SHORT_TILES._replace(class_tile=16, long_row_tile=1024)):
         assert_accurate("kd_loss", student, teacher, labels=labels, weight=labels != 1)
