@@ -13,7 +13,7 @@ def vid(mean: Tensor, raw_var: Tensor, target: Tensor, floor: float = 1e-6) -> T
 
 
 def gaussian_nll(mean: Tensor, target: Tensor, var: Tensor) -> Tensor:
-    if not torch.compiler.is_compiling() and not (var.is_cuda or var.is_meta):
+    if not torch.compiler.is_compiling() and var.is_cpu and type(var) is Tensor:
         return F.gaussian_nll_loss(mean, target, var)
     # Without torch's sign check, which waits for the GPU and breaks the graph.
     var = var.clamp(min=1e-6)

@@ -1,6 +1,7 @@
 """`CausalLM` and the `DistillationTrainer`, on small models of Hugging Face's."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -189,6 +190,41 @@ def test_the_trainer_takes_one_mean_over_uneven_micro_batches(hf, trainer_for):
     for name in ("loss", "lm", "vid"):
         values = [(x.terms | {"loss": x.loss})[name].item() for x in (before, after)]
         assert [logged[name], evaluated[f"eval_{name}"]] == pytest.approx(values, 1e-4)
+
+
+def one_step(folder, rows_at_once):
+    import transformers as hf
+
+    from kdkernels.compat.transformers import DistillationTrainer
+
+    torch.manual_seed(0)
+    inputs = collated(lengths=(7, 3, 4, 6))
+    distiller = distil(model(hf), model(hf), inputs, {"vid": terms.VID("model.layers.0")}).cpu()
+    rows = [{key: x[k].cpu() for key, x in inputs.items()} for k in range(4)]
+    steps = {"per_device_train_batch_size": rows_at_once, "gradient_accumulation_steps": 2}
+    plain = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
+    arguments = hf.TrainingArguments(folder, use_cpu=True, **steps, **plain)
+    DistillationTrainer(distiller, arguments, train_dataset=rows).train()
+    return distiller.state_dict()
+
+
+def run_rank(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1")  # accelerate asks for it, though a file serves
+    store = f"file://{folder}/store"
+    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    torch.save(one_step(folder, 1), folder / f"{rank}.pt")
+    torch.distributed.barrier()
+    os._exit(0)  # gloo can abort as the interpreter frees the wrappers that hold its group
+
+
+@pytest.mark.sweep
+def test_the_trainer_on_two_ranks_takes_the_whole_batch_step(hf, tmp_path):
+    pytest.importorskip("accelerate")
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    want = one_step(tmp_path, 4)
+    for rank in range(2):
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), want)
 
 
 @pytest.mark.parametrize(("lora", "step"), [(False, 2), (False, 3), (True, 2)])
