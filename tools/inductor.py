@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from functorch.compile import make_boxed_func
-from torch._functorch.aot_autograd import aot_function
+from torch._functorch.aot_autograd import aot_function, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
@@ -45,12 +44,13 @@ def inductor_traffic(loss: Callable[..., torch.Tensor], like: Sequence[torch.Ten
     """Forward plus backward of `loss(*inputs)`, for inputs like these, which may be on meta."""
     passes = []
 
-    def compiler(module: torch.fx.GraphModule, inputs: Sequence[torch.Tensor]) -> Any:
-        passes.append(_schedule(module, inputs))
-        return make_boxed_func(module)
+    def compiler(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+        passes.append(_schedule(gm, example_inputs))
+        return make_boxed_func(gm)
 
     def partition(*args: Any, **options: Any) -> Any:
-        return min_cut_rematerialization_partition(*args, **options | {"compiler": "inductor"})
+        options["compiler"] = "inductor"
+        return min_cut_rematerialization_partition(*args, **options)
 
     traced = aot_function(loss, compiler, compiler, partition, select_decomp_table())
     with _pretend_card(), _fake_mode():

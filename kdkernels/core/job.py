@@ -56,6 +56,8 @@ class Call(Protocol):
     Whenever that state is gone, a new call is given `prepare` in place of `loss`.
     """
 
+    scratch: Tensor  # all that forward leaves for backward, unless the loss takes one pass
+
     def loss(self) -> Tensor: ...
 
     def prepare(self, upstream: Tensor) -> None: ...

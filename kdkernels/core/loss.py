@@ -36,6 +36,7 @@ class Loss(Generic[Layer, Options]):
     features: tuple[str, ...] = ("student", "teacher")  # the inputs that kernels differentiate
     tensor_cores: bool = False  # a card without them takes the portable form, and so cuBLAS
     coefficients: tuple[str, ...] = ()  # further inputs that the kernels differentiate
+    one_pass: bool = False  # its gradients need nothing from forward
 
     def __post_init__(self) -> None:
         self.is_feature = tuple(name in self.features for name in self.inputs.__annotations__)
@@ -72,7 +73,9 @@ class Loss(Generic[Layer, Options]):
                 learning = learning or x.requires_grad
                 dtype = x.dtype if is_feature and x.dtype is torch.float64 else dtype
         if not usual or torch.compiler.is_compiling():
-            return self.operator(*operators.compact(tensors), job.per_layer, dtype, *job.options)
+            needs = [x is not None and x.requires_grad and torch.is_grad_enabled() for x in tensors]
+            rest = needs, job.per_layer, dtype, *job.options
+            return self.operator(*operators.compact(tensors), *rest)[0]
         # Inside forward, grad mode is always off and needs_input_grad ignores no_grad.
         if learning and torch.is_grad_enabled():
             return _Fused.apply((self, job, dtype), *tensors)
@@ -123,8 +126,10 @@ class Loss(Generic[Layer, Options]):
         """False if an input such as a weight is being learned."""
         return not any(map(operator.gt, needs, itertools.cycle(self.has_kernel_gradient)))
 
-    def recompute(self, tensors: Flat, setup: Setup[Any], upstream: Tensor) -> Flat:
-        """The kernels' gradients, with no state left by forward."""
+    def recompute(
+        self, tensors: Flat, setup: Setup[Any], upstream: Tensor, state: Tensor | None
+    ) -> Flat:
+        """The kernels' gradients in a new call. `state` may hold forward's scratch."""
         layers: Any = by_layer(self.inputs, tensors)
         if is_unreduced(setup.options):  # the upstream gradient is then one more weight on a sum
             weight = layers[0].weight
@@ -132,17 +137,22 @@ class Loss(Generic[Layer, Options]):
             layers, upstream = [layers[0]._replace(weight=weight)], upstream.new_ones(())
             setup = setup._replace(options=setup.options._replace(reduction="sum"))
         call, upstream = self.load_kernels()(layers, setup), upstream.contiguous()
-        call.prepare(upstream)
+        if state is not None and state.untyped_storage().nbytes() == call.scratch.nbytes:
+            call.scratch.set_(state.untyped_storage())
+        else:
+            call.prepare(upstream)
         return [grad for layer in call.gradients(upstream) for grad in layer]
 
-    def gradients(self, tensors: Flat, setup: Setup[Options], upstream: Tensor) -> Flat:
-        """From the inputs alone: by the formula if the kernels' would not do."""
+    def gradients(
+        self, tensors: Flat, setup: Setup[Options], upstream: Tensor, state: Tensor | None = None
+    ) -> Flat:
+        """Without forward's call: by the formula if the kernels' would not do."""
         differentiable, needs = torch.is_grad_enabled(), setup.needs
         if not differentiable and self.kernels_differentiate(needs):
             if _is_usual([upstream, *tensors]) and not torch.compiler.is_compiling():
-                return self.recompute(tensors, setup, upstream)
+                return self.recompute(tensors, setup, upstream, state)
             rest = list(needs), setup.per_layer, setup.dtype, *setup.options
-            grads = self.gradient_operator(upstream, *operators.compact(tensors), *rest)
+            grads = self.gradient_operator(upstream, state, *operators.compact(tensors), *rest)
             return operators.scatter(grads, needs)
         with torch.enable_grad():
             # A view for each place keeps a tensor that is passed twice from counting twice.

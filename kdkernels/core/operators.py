@@ -29,45 +29,64 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
     def named(needs: Sequence[bool], per_layer: bool, dtype: torch.dtype, *values: object) -> Setup:
         return Setup(loss.options(*values), per_layer, dtype, tuple(needs))
 
-    @define(name, schema=f"(Tensor[] given, bool[] present, {rest}) -> Tensor")
-    def forward(given: list[Tensor], present: list[bool], *rest: Any) -> Tensor:
-        layers, setup = by_layer(loss.inputs, scatter(given, present)), named((), *rest)
-        return loss.value(Job(layers, setup.options, setup.per_layer), setup.dtype).contiguous()
+    state_bytes = 0 if loss.one_pass else 1
+    inputs = "Tensor[] given, bool[] present, bool[] needs"
+
+    @define(name, schema=f"({inputs}, {rest}) -> (Tensor, Tensor)")
+    def forward(given: list[Tensor], present: list[bool], *rest: Any) -> tuple[Tensor, Tensor]:
+        layers, setup = by_layer(loss.inputs, scatter(given, present)), named(*rest)
+        if loss.one_pass or not loss.kernels_differentiate(setup.needs):
+            setup = setup._replace(needs=(False,) * len(present))
+        call = loss.load_kernels()(layers, setup)
+        return call.loss().contiguous(), _handle(call.scratch, state_bytes)
 
     @forward.register_fake
-    def _(given: list[Tensor], present: list[bool], *rest: Any) -> Tensor:
-        layers, setup = by_layer(loss.inputs, scatter(given, present)), named((), *rest)
+    def _(given: list[Tensor], present: list[bool], *rest: Any) -> tuple[Tensor, Tensor]:
+        layers, setup = by_layer(loss.inputs, scatter(given, present)), named(*rest)
         shape: Sequence[int] = (len(layers),) if setup.per_layer else ()
         if is_unreduced(setup.options):
             shape = loss.evaluate(loss.formula, Job(layers, setup.options)).shape
-        return given[0].new_empty(shape, dtype=setup.dtype)
+        return given[0].new_empty(shape, dtype=setup.dtype), given[0].new_empty(
+            state_bytes, dtype=torch.uint8
+        )
 
-    inputs = "Tensor upstream, Tensor[] given, bool[] present, bool[] needs"
-
-    @define(f"{name}_gradients", schema=f"({inputs}, {rest}) -> Tensor[]")
+    @define(
+        f"{name}_gradients",
+        schema=f"(Tensor upstream, Tensor? state, {inputs}, {rest}) -> Tensor[]",
+    )
     def gradients(
-        upstream: Tensor, given: list[Tensor], present: list[bool], needs: list[bool], *rest: Any
+        upstream: Tensor, state: Tensor | None, given: list[Tensor], present: list[bool], *rest: Any
     ) -> list[Tensor]:
-        tensors = scatter(given, present)
-        grads = loss.recompute(tensors, named(needs, *rest), upstream)
-        return list(map(_laid_out_as, select(grads, needs), select(tensors, needs)))
+        tensors, setup = scatter(given, present), named(*rest)
+        grads = loss.recompute(tensors, setup, upstream, state)
+        return list(map(_laid_out_as, select(grads, setup.needs), select(tensors, setup.needs)))
 
     @gradients.register_fake
-    def _(upstream: Tensor, given: list[Tensor], present: list[bool], *rest: Any) -> list[Tensor]:
+    def _(
+        upstream: Tensor, state: object, given: list[Tensor], present: list[bool], *rest: Any
+    ) -> list[Tensor]:
         return [torch.empty_like(x) for x in select(scatter(given, present), chosen=rest[0])]
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         given, ctx.present, *rest = inputs
-        needs = [x is not None and x.requires_grad for x in scatter(given, ctx.present)]
-        ctx.setup = named(needs, *rest)
-        ctx.save_for_backward(*given)
+        ctx.setup = named(*rest)
+        ctx.save_for_backward(None if loss.one_pass else output[1], *given)
 
-    def backward(ctx: Any, upstream: Tensor) -> tuple[object, ...]:
-        grads = loss.gradients(scatter(ctx.saved_tensors, ctx.present), ctx.setup, upstream)
-        return select(grads, ctx.present), None, None, None, *[None] * len(options)
+    def backward(ctx: Any, upstream: Tensor, _: object) -> tuple[object, ...]:
+        state, *given = ctx.saved_tensors
+        grads = loss.gradients(scatter(given, ctx.present), ctx.setup, upstream, state)
+        return select(grads, ctx.present), None, None, None, None, *[None] * len(options)
 
     forward.register_autograd(backward, setup_context=save)
     return forward, gradients
+
+
+def _handle(scratch: Tensor, size: int) -> Tensor:
+    """One byte, whose storage is the whole scratch: no symbolic shape could give that size.
+
+    A copy, as offloading makes, has only that byte. Backward then computes the scratch again.
+    """
+    return scratch.new_empty(0, dtype=torch.uint8).set_(scratch.untyped_storage(), 0, (size,), (1,))
 
 
 def compact(tensors: Sequence[Tensor | None]) -> tuple[list[Tensor], list[bool]]:

@@ -107,7 +107,16 @@ def _kernels() -> Kernels[Inputs[Tensor], Options]:
     return Call
 
 
-VID = Loss("vid", Inputs, Options, formula, portable, _kernels, features=("mean", "var", "target"))
+VID = Loss(
+    "vid",
+    Inputs,
+    Options,
+    formula,
+    portable,
+    _kernels,
+    features=("mean", "var", "target"),
+    one_pass=True,
+)
 
 
 def _options(raw: bool, floor: float, constant: float, reduction: str) -> Options:

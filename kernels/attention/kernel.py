@@ -15,11 +15,13 @@ from ..runtime.symmetric import Tensors
 
 
 class Side(NamedTuple):
-    """One model's features, with a row for each position of each sample."""
+    """One model's features, with a row for each position of `fold` channels of each sample."""
 
     rows: Rows
     splits: int  # of the channels
-    maps: int  # in the parts: [split, row]
+    maps: int  # in the parts: [sample, split, fold, position]
+    positions: int
+    fold: int
     scale: float
     POWER: float
     ABSOLUTE: bool
@@ -51,7 +53,13 @@ def _map(program: tl.tensor, side: Side, features: tl.tensor, work: Work) -> Non
     for step in range(first, stop):
         x = tiles.load(features, side.rows.view, window(rows, step, side.rows)).to(sums.dtype)
         sums += _power(tl.abs(x) if side.ABSOLUTE else x, side.POWER)
-    pointers = work.parts + side.maps + split * side.rows.size[0] + rows
+    each = side.fold * side.positions
+    pointers = (
+        work.parts
+        + side.maps
+        + (rows // each * (tl.cast(side.splits, tl.int64) - 1) + split) * each
+        + rows
+    )
     tl.store(pointers, tl.sum(sums, 1) * side.scale, mask=rows < side.rows.size[0])
 
 
@@ -67,13 +75,15 @@ def maps(program: tl.tensor, plan: Pair, tensors: Tensors, work: Work) -> None:
 class Backward(NamedTuple):
     side: Side
     grad: View
-    slopes: int  # in the scratch: [row]
+    slopes: int  # in the scratch: [sample, position]
 
 
 @triton.jit
 def gradient(program: tl.tensor, plan: Backward, tensors: Tensors, work: Work) -> None:
     rows, _, first, stop = _place(program, plan.side)
-    slope = tl.load(work.scratch + plan.slopes + rows, rows < plan.side.rows.size[0], 0.0)
+    positions = plan.side.positions
+    places = rows // (plan.side.fold * positions) * positions + rows % positions
+    slope = tl.load(work.scratch + plan.slopes + places, rows < plan.side.rows.size[0], 0.0)
     slope *= tl.load(work.upstream) * plan.side.scale * tl.full((), plan.side.POWER, slope.dtype)
     for step in range(first, stop):
         tile = window(rows, step, plan.side.rows)

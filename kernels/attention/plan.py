@@ -1,5 +1,7 @@
 """Plans attention transfer: the two maps, their distance, and the student's gradient."""
 
+import math
+
 import torch
 
 from kdkernels.core.job import Pair
@@ -8,19 +10,43 @@ from kdkernels.losses.attention import Options, floor_of
 from ..runtime import unit_distance
 from ..runtime.layout import Layout, cdiv, view
 from ..runtime.planning import LayerPlan, Request, Task
-from ..runtime.rows import plan_rows
+from ..runtime.rows import Rows, plan_rows
 from ..runtime.symmetric import Outputs, Symmetric
 from ..runtime.totals import Total
 from . import kernel
 
 
-def _plan_side(layout: Layout, request: Request[Pair[Layout], Options]) -> kernel.Side:
-    rows, (p, variant) = plan_rows(layout, [0, *layout.positions()], [1], request), request.options
-    # The two models share the card. A split of under four tiles is not worth its partial map.
-    splits = min(cdiv(request.settings.programs // 2, rows.blocks), cdiv(rows.steps, 4))
-    maps, scale = request.parts.take(splits * rows.size[0]), rows.size[1] ** -1.0
-    scale, power = scale if variant == "code" else 1.0, int(p) if p % 1 == 0 else p
-    return kernel.Side(rows, splits, maps, scale, power, ABSOLUTE=variant == "zoo")
+def _folded(layout: Layout) -> tuple[Layout, int]:
+    """Take enough channels as one for their positions to fill 128-bit loads, as 8 do at 7 x 7."""
+    (samples, channels), positions = layout.shape[:2], layout.size(layout.positions())
+    fold, matrix = (
+        math.gcd(8 // math.gcd(positions, 8), channels),
+        view(layout, [1], layout.positions()),
+    )
+    if (matrix.rows, matrix.cols) != ((positions,), (1,)):
+        return layout, 1
+    shape = samples, channels // fold, fold * positions
+    return layout._replace(shape=shape, strides=(layout.strides[0], shape[2], 1)), fold
+
+
+def _rows(layout: Layout, request: Request[Pair[Layout], Options]) -> Rows:
+    return plan_rows(layout, [0, *layout.positions()], [1], request)
+
+
+def _plan_side(features: Layout, request: Request[Pair[Layout], Options]) -> kernel.Side:
+    (layout, fold), (p, variant) = _folded(features), request.options
+    rows = _rows(layout, request)
+    # The two models share the card. A split of under four tiles is not worth its partial maps.
+    splits = min(cdiv(request.settings.programs, 2 * fold * rows.blocks), cdiv(rows.steps, 4))
+    maps, power = request.parts.take(splits * rows.size[0]), int(p) if p % 1 == 0 else p
+    scale = 1 / features.shape[1] if variant == "code" else 1.0
+    positions = features.size(features.positions())
+    return kernel.Side(rows, splits, maps, positions, fold, scale, power, variant == "zoo")
+
+
+def _source(side: kernel.Side) -> unit_distance.Source:
+    pieces = side.splits * side.fold
+    return unit_distance.Source(side.maps, pieces, side.positions, pieces * side.positions)
 
 
 class Call(Symmetric[Options]):
@@ -32,17 +58,17 @@ class Call(Symmetric[Options]):
         elif min(layer.student.dtype.itemsize, layer.teacher.dtype.itemsize) > 2:
             request.parts.dtype = torch.float64  # such maps can agree beyond float32's digits
         sides = _plan_side(layer.student, request), _plan_side(layer.teacher, request)
-        samples, length = layer.student.shape[0], sides[0].rows.size[0]
+        samples, length = layer.student.shape[0], layer.student.shape[0] * sides[0].positions
         programs = [each.rows.blocks * each.splits for each in sides]
         grad, slopes, backward = layer.student.gradient(), None, []
         if grad:
             slopes = request.scratch.take(length)
-            plan = kernel.Backward(sides[0], view(grad, [0, *grad.positions()], [1]), slopes)
+            folded = _folded(layer.student)[0].dense()
+            plan = kernel.Backward(sides[0], _rows(folded, request).view, slopes)
             backward.append(Task(kernel.gradient, programs[0], plan, warps))
-        student, teacher = (unit_distance.Source(each.maps, each.splits, length) for each in sides)
         distance = unit_distance.Plan(
-            student,
-            teacher,
+            _source(sides[0]),
+            _source(sides[1]),
             length=length // samples,
             pitch=length // samples,
             vectors=samples,

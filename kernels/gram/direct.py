@@ -67,4 +67,4 @@ def multiply_back(
         right = g.features(features, plan.operands.student, (sample, inner, cols), work)
         product = g.dot(g.to_operand_dtype(left, scale, right.dtype), right, product, plan)
     scales = g.scales_of(sample, plan.saved, work).a, scale
-    g.store_gradient((sample, rows, cols), product, scales, plan, grad, work)
+    g.store_gradient((sample, rows, cols), product, scales, plan, (features, grad), work)

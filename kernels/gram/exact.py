@@ -52,5 +52,10 @@ def gradient(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> No
             right = g.features(tensors.student, plan.operands.student, (sample, inner, cols), work)
             product = g.dot(g.to_operand_dtype(left, scale, right.dtype), right, product, plan)
         g.store_gradient(
-            (sample, rows, cols), product, (scales.a, scale), plan, tensors.product, work
+            (sample, rows, cols),
+            product,
+            (scales.a, scale),
+            plan,
+            (tensors.student, tensors.product),
+            work,
         )

@@ -61,7 +61,9 @@ class Engine:
         widest, longer = request.settings.gram_tile, max(self.rows, self.right_rows)
         self.small = longer <= 2 * widest and longer * self.cols <= 8 * widest**2
         few_columns = self.rows >= _THIN_RATIO * self.cols
-        self.thin = student.batched and few_columns and not (self.small or right)
+        unit_columns = bool(student.factors and student.factors.AXIS)  # whose E is in float32
+        prefers_direct = self.small and not (unit_columns and self.rows > widest // 2)
+        self.thin = student.batched and few_columns and not (prefers_direct or right)
         self.side = Aligned.at_least(self.cols if self.thin else longer)
         self.inputs = {each.dtype for each in layouts}
         self.half_inputs = max([each.itemsize for each in self.inputs]) == 2
@@ -79,19 +81,26 @@ class Engine:
         self.dtype, self.itemsize = dtypes[0], max(dtypes[0].itemsize, dtypes[1].itemsize)
         self.index = tl.int64 if self.side**2 >= 2**30 else index_type([0], *layouts)
         self.tile = min(widest, 32 if self.itemsize == 8 else 64)
+        # Backward can finish the gradient of unit columns if it sees them whole, or their products.
+        self.projects = unit_columns and (self.thin or self.rows <= self.tile)
         self.pair = student.operand(dtypes[0]), teacher.operand(dtypes[1])
         # One vector width for both models: their alignments would multiply the variants.
         self.width = min([each.view.vector_width() for each in self.pair])
+        short_rows = self.thin and self.itemsize == 2 and self.cols <= self.tile
+        self.run = self.tile * (short_rows and self.width == 1 and all(map(_is_run, self.pair)))
 
-    def operands(self, width: int, longest_step: int = 64) -> Operands:
+    def operands(self, width: int, longest_step: int = 64, run: int = 0) -> Operands:
         # Wide elements and narrow loads take registers, which a shorter step gives back.
         step = 64 if self.itemsize == 2 else 16 if self.thin or self.itemsize == 8 else 32
         step = min(step, 32) if width == 1 and self.side > self.tile else step
-        student, teacher = (each._replace(view=each.view.narrowed(width)) for each in self.pair)
+        student, teacher = (
+            each._replace(view=each.view.narrowed(width), RUN=run) for each in self.pair
+        )
         # TF32 is a loss of digits that half-precision inputs have not asked for.
         tf32 = self.request.tf32 and self.inputs == {torch.float32}
-        split = "bf16x3" if self.half_inputs and not INTERPRETED else "tf32x3"  # it has no bf16x3
-        precision = "tf32" if tf32 else split
+        # Parts in bfloat16 can be read transposed. TF32's are transposed through shared memory.
+        split = "bf16x3" if self.half_inputs else "bf16x6"
+        precision = "tf32" if tf32 else "tf32x3" if INTERPRETED else split  # which it lacks
         return Operands(student, teacher, min(step, longest_step, self.tile), precision, self.index)
 
     def tile_for(self, length: int, width: int) -> int:
@@ -153,7 +162,8 @@ class Engine:
         product = self.student._replace(layout=self.student.layout.dense()).operand(self.dtype)
         rows, cols = tile or (self.tile_for(self.rows, width), self.tile_for(self.cols, width))
         tiles = cdiv(product.size[0], rows) * cdiv(product.size[1], cols)
-        return Output(product._replace(view=product.view.narrowed(width)), scale, tiles, rows, cols)
+        product = product._replace(view=product.view.narrowed(width), RUN=0 if tile else self.run)
+        return Output(product, scale, tiles, rows, cols, self.projects)
 
     def task(self, body: triton.JITFunction, each: int, plan: Any, phase: int = 0) -> Task:
         """`each` programs for every sample."""
@@ -178,7 +188,8 @@ class Engine:
         matrices *= self.student.layout.needs_grad
         results = shares if self.thin else adding.tiles
         saved = self.saved(adding.tiles, results, scale, normalised, matrices)
-        operands, short = self.operands(width), self.operands(width, 32 if self.thin else 64)
+        operands = self.operands(width, run=self.run)
+        short = operands if self.run or not self.thin else self.operands(width, 32)
         if self.thin:
             keep = self.dtype == torch.bfloat16 and self.samples < settings.few_samples
             operands = short if keep and squares.tiles > 1 else operands
@@ -206,6 +217,11 @@ class Engine:
         total = Total(saved.losses, self.samples, saved.shares, ROOTS=normalised)
         grad = self.student.layout.gradient()
         return LayerPlan(forward, total, Outputs(grad), backward if grad else ())
+
+
+def _is_run(x: Operand) -> bool:
+    adjoining = (x.view.rows, x.view.cols) == ((x.size[1],), (1,))
+    return adjoining and x.sample_stride % 8 == x.size[0] * x.size[1] % 8 == 0
 
 
 def _upper_tiles(side: int, tile: int) -> int:

@@ -24,6 +24,7 @@ class Operand(NamedTuple):
     size: tuple[int, int]
     factors: Factors  # or UNUSED
     DTYPE: tl.dtype  # on the tensor cores
+    RUN: int = 0  # if its short rows adjoin, and are moved as one aligned run: their padded length
 
 
 class Operands(NamedTuple):
@@ -80,6 +81,7 @@ class Output(NamedTuple):
     tiles: int  # of a sample
     ROWS: int
     COLS: int
+    PROJECT: bool  # turn the gradient of the unit columns into that of the features
 
 
 class Plan(NamedTuple):

@@ -49,8 +49,8 @@ class Call(Symmetric[NoOptions]):
         samples, square, splits = engine.rows, squares.side**2, squares.splits
         results, slopes = scratch.take(2 * samples), scratch.take(square * bool(grad))
         rows = unit_distance.Plan(
-            unit_distance.Source(squares.parts, splits, 2 * square),
-            unit_distance.Source(Aligned(squares.parts + square), splits, 2 * square),
+            unit_distance.Source(squares.parts, splits, 2 * square, squares.side),
+            unit_distance.Source(Aligned(squares.parts + square), splits, 2 * square, squares.side),
             length=samples,
             pitch=squares.side,
             vectors=samples,

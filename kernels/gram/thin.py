@@ -43,6 +43,27 @@ def _blend(where: tl.tuple, blend: tl.tuple, plan: Plan, tensors: Tensors, work:
 
 
 @triton.jit
+def _beside(left: tl.tensor, right: tl.tensor, DOWN: tl.constexpr) -> tl.tensor:
+    """`DOWN` says that memory is contiguous along the rows' axis, and not along the columns'."""
+    ROWS: tl.constexpr = left.shape[0]
+    both = tl.join(left, right).permute(0, 2, 1).reshape(ROWS, 2 * left.shape[1])
+    if DOWN:  # Triton lays shared memory out along the last join. Swapping rows changes no sum.
+        even, odd = both.T.reshape(both.shape[1], ROWS // 2, 2).split()
+        both = tl.interleave(odd, even).T
+    return both
+
+
+@triton.jit
+def _stacked(
+    where: tl.tuple, blend: tl.tuple, plan: Plan, tensors: Tensors, work: Work
+) -> tuple[tl.tensor, tl.tensor]:
+    """[S D], so that one product gives all four. Likewise the rest."""
+    student, _, difference, rest = _blend(where, blend, plan, tensors, work)
+    DOWN: tl.constexpr = plan.operands.student.view.ROW_VECTOR > 0
+    return _beside(student, difference, DOWN), _beside(tl.zeros_like(rest), rest, DOWN)
+
+
+@triton.jit
 def multiply(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> None:
     """Tile (i, j) of SᵀS, DᵀD, DᵀS and SᵀD, over one slice of the rows."""
     place = g.place_of(program, plan.squares, tl.maximum(plan.squares.splits, 1))
@@ -51,29 +72,23 @@ def multiply(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> No
     ratio, measuring = _ratios(scales, plan.saved)[1], work.phase == g.MEASURE
     # While the norms are being measured, T stands in for D.
     blend = tl.where(measuring, 0, 1).to(ratio.dtype), tl.where(measuring, 1.0, -ratio)
-    ss = tl.zeros((plan.squares.TILE, plan.squares.TILE), ratio.dtype)
-    dd, ds, sd = ss, ss, ss
+    TILE: tl.constexpr = plan.squares.TILE
+    sums = tl.zeros((2 * TILE, 2 * TILE), ratio.dtype)
     steps = tl.cdiv(plan.operands.student.size[0], plan.operands.STEP)
     first, stop = slice_of(place.split, place.splits, steps)
     for step in range(first, stop):
         rows = span(step, plan.operands.STEP, plan.operands.INDEX)
-        tiles = _blend((place.sample, rows, left), blend, plan, tensors, work)
-        s_left, _, d_left, rest_left = tiles
+        a, a_rest = _stacked((place.sample, rows, left), blend, plan, tensors, work)
+        b, b_rest = a, a_rest
         if not plan.operands.ONE_TILE:
-            tiles = _blend((place.sample, rows, right), blend, plan, tensors, work)
-        s_right, _, d_right, rest_right = tiles
-        ss = g.dot(tl.trans(s_left), s_right, ss, plan)
-        dd = g.dot(tl.trans(d_left), d_right, dd, plan)
-        ds = g.dot(tl.trans(d_left), s_right, ds, plan)
-        if not plan.operands.ONE_TILE:
-            sd = g.dot(tl.trans(s_left), d_right, sd, plan)
+            b, b_rest = _stacked((place.sample, rows, right), blend, plan, tensors, work)
+        sums = g.dot(tl.trans(a), b, sums, plan)
         if plan.operands.KEEP_ROUNDING:
-            dd = g.dot(tl.trans(rest_left), d_right, dd, plan)
-            dd = g.dot(tl.trans(d_left), rest_right, dd, plan)
-            ds = g.dot(tl.trans(rest_left), s_right, ds, plan)
-            if not plan.operands.ONE_TILE:
-                sd = g.dot(tl.trans(s_left), rest_right, sd, plan)
-    products = ss, dd, ds, tl.trans(ds) if plan.operands.ONE_TILE else sd
+            sums = g.dot(tl.trans(a), b_rest, g.dot(tl.trans(a_rest), b, sums, plan), plan)
+    on_student, on_difference = sums.reshape(2, TILE, 2, TILE).permute(1, 3, 0, 2).split()
+    ss, ds = on_student.split()
+    sd, dd = on_difference.split()
+    products = ss, dd, ds, sd
     if plan.squares.splits > 0:
         g.store_parts(place, products, plan, work)
     else:
@@ -144,4 +159,11 @@ def gradient(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> No
             right = g.load_square(start, inner, cols, plan.saved.side)
             right = g.to_operand_dtype(right, scale, teacher.dtype)
             product = g.dot(difference if k == 0 else teacher, right, product, plan)
-    g.store_gradient((sample, rows, cols), product, (scales.a, scale), plan, tensors.product, work)
+    g.store_gradient(
+        (sample, rows, cols),
+        product,
+        (scales.a, scale),
+        plan,
+        (tensors.student, tensors.product),
+        work,
+    )

@@ -12,11 +12,14 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
+from kdkernels.core.maths import UNIT_FLOOR
+
 from ..runtime import maths, tiles
 from ..runtime.packing import Work
 from ..runtime.symmetric import Tensors
 from .records import Operand, Output, Plan, Saved, Squares
 
+_FLOOR = tl.constexpr(UNIT_FLOOR)
 MEASURE, COMPARE = tl.constexpr(1), tl.constexpr(2)  # the phases: find the norms, then E
 
 
@@ -62,7 +65,9 @@ def spans(place: Place, squares: Squares) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _sample_of(pointer: tl.tensor, operand: Operand, sample: tl.tensor) -> tl.tensor:
-    ALIGN: tl.constexpr = max(operand.view.ROW_VECTOR, operand.view.COL_VECTOR)
+    ALIGN: tl.constexpr = (
+        8 if operand.RUN else max(operand.view.ROW_VECTOR, operand.view.COL_VECTOR)
+    )
     return pointer + sample * tiles.assume_multiple(operand.sample_stride, ALIGN)
 
 
@@ -76,8 +81,11 @@ def factors_at(index: tl.tensor, sample: tl.tensor, operand: Operand, work: Work
 @triton.jit
 def features(pointer: tl.tensor, operand: Operand, where: tl.tuple, work: Work) -> tl.tensor:
     sample, rows, cols = where
-    pointer = _sample_of(pointer, operand, sample)
-    tile = tiles.load(pointer, operand.view, (rows, cols, operand.size)).to(operand.DTYPE)
+    pointer, window = _sample_of(pointer, operand, sample), (rows, cols, operand.size)
+    if operand.RUN:
+        tile = tiles.load_run(pointer, window, operand.RUN).to(operand.DTYPE)
+    else:
+        tile = tiles.load(pointer, operand.view, window).to(operand.DTYPE)
     if operand.factors is not None:
         AXIS: tl.constexpr = operand.factors.AXIS
         factors = factors_at(cols if AXIS else rows, sample, operand, work).expand_dims(1 - AXIS)
@@ -129,6 +137,12 @@ def load_square(start: tl.tensor, down: tl.tensor, across: tl.tensor, side: tl.t
 
 
 @triton.jit
+def _store_apart(pointers: tl.tensor, tile: tl.tensor, mask: tl.tensor) -> None:
+    """Triton would spread narrow loads of this shape as it does this wide store, with gaps."""
+    tl.store(pointers[None, :, :], tile[None, :, :], mask=mask[None, :, :])
+
+
+@triton.jit
 def store_square(
     start: tl.tensor, place: Place, tile: tl.tensor, mirror: tl.tensor, squares: Squares
 ) -> None:
@@ -139,13 +153,13 @@ def store_square(
     rows, cols = spans(place, squares)
     down, across, side = rows[:, None], cols[None, :], tl.cast(squares.side, squares.INDEX)
     inside = (down < side) & (across < side)
-    tl.store(start + down * side + across, tile, mask=inside)
+    _store_apart(start + down * side + across, tile, inside)
     if mirror is not None:
         if squares.down is None:
             inside &= place.mirrored
         else:
             start += squares.side * squares.side
-        tl.store(start + across * side + down, mirror, mask=inside)
+        _store_apart(start + across * side + down, mirror, inside)
 
 
 @triton.jit
@@ -269,11 +283,41 @@ def to_operand_dtype(tile: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
+def projected(
+    where: tl.tuple, product: tl.tensor, plan: Plan, student: tl.tensor, work: Work
+) -> tl.tensor:
+    """With g the gradient of a unit column s = x / ‖x‖, that of x is (g - s ⟨s, g⟩) / ‖x‖."""
+    sample, _, cols = where
+    units = features(student, plan.operands.student, where, work)
+    if plan.saved.MULTIPLIERS == 1:  # the direct form, whose one tile holds whole columns
+        along = tl.sum(units * product, 0)
+    else:  # ⟨s, g⟩ is a column's sum of a (SᵀS² - TᵀS²), from the multipliers a SᵀS and ρ a DᵀS
+        along, ratio = tl.zeros(cols.shape, product.dtype), tl.sqrt(plan.saved.b / plan.saved.a)
+        for step in range(tl.cdiv(tl.cast(plan.saved.side, tl.int32), plan.operands.STEP)):
+            inner = tiles.span(step, plan.operands.STEP, plan.operands.INDEX)
+            ss = load_square(multiplier(sample, 0, plan.saved, work), inner, cols, plan.saved.side)
+            ds = load_square(multiplier(sample, 1, plan.saved, work), inner, cols, plan.saved.side)
+            ds *= 1 / ratio
+            along += tl.sum(ds * (2 * ss - ds), 0) / plan.saved.a
+    factors = factors_at(cols, sample, plan.operands.student, work)
+    factors = tl.where(factors * _FLOOR > 1 - 2.0**-20, 0.0, factors)
+    return (product - units * along[None, :]) * factors[None, :]
+
+
+@triton.jit
 def store_gradient(
-    where: tl.tuple, product: tl.tensor, scales: tl.tuple, plan: Plan, grad: tl.tensor, work: Work
+    where: tl.tuple,
+    product: tl.tensor,
+    scales: tl.tuple,
+    plan: Plan,
+    pointers: tl.tuple,
+    work: Work,
 ) -> None:
     """`scales` are a, and the `fp16_scale` that the product was taken with."""
     sample, rows, cols = where
+    student, grad = pointers
+    if plan.output.PROJECT:
+        product = projected(where, product, plan, student, work)
     factor = scales[0] * plan.output.scale
     if plan.saved.NORMALISED:
         shares = plan.saved.shares
@@ -283,4 +327,8 @@ def store_gradient(
         product *= 1 / scales[1]
     product *= factor * tl.load(work.upstream)
     pointer = _sample_of(grad, plan.output.product, sample)
-    tiles.store(pointer, plan.output.product.view, (rows, cols, plan.output.product.size), product)
+    window = rows, cols, plan.output.product.size
+    if plan.output.product.RUN:
+        tiles.store_run(pointer, window, product.to(grad.dtype.element_ty))
+    else:
+        tiles.store(pointer, plan.output.product.view, window, product)

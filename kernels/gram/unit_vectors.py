@@ -1,7 +1,8 @@
 """Gram losses over positions, on features scaled to unit vectors.
 
 A first kernel finds each vector's factor, which the engine applies as it loads. A last one turns
-the gradient of the unit vectors into that of the features.
+the gradient of the unit vectors into that of the features. For NST, the engine's own kernels
+do both where they can.
 """
 
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from ..runtime.symmetric import Outputs, Symmetric, Tensors
 from .plan import Engine, Matrices
 from .records import Factors
 
+_CACHED = 2**16  # elements a sample. With one on each multiprocessor, both models' fit in L2
 _FLOOR = tl.constexpr(UNIT_FLOOR)
 _Request = Request[Pair[Layout], NoOptions]
 
@@ -33,18 +35,29 @@ class _Vectors(NamedTuple):
 
     rows: Rows
     factors: int  # in the scratch: [row]
+    each: int  # rows a sample
     grad: View | None = None
 
 
+class _Whole(NamedTuple):
+    """For a layer whose samples each have one program, which can then measure them too."""
+
+    vectors: Pair
+    gram: tuple[object, ...]
+    measures: int
+    MULTIPLY: triton.JITFunction
+
+
 @triton.jit
-def _store_factors(block: tl.tensor, plan: _Vectors, pointers: tl.tuple, work: Work) -> None:
+def _store_factors(span: tl.tuple, plan: _Vectors, pointers: tl.tuple, work: Work) -> None:
     """The pointers are to the features, and to the length that each vector gets if not 1."""
-    rows = tiles.span(block, plan.rows.ROWS, plan.rows.INDEX)
+    rows, stop = span
     squares = tl.zeros((plan.rows.ROWS, plan.rows.COLS), work.scratch.dtype.element_ty)
     for step in range(plan.rows.steps):
-        x = tiles.load(pointers[0], plan.rows.view, window(rows, step, plan.rows)).to(squares.dtype)
+        tile = rows, window(rows, step, plan.rows)[1], (stop, plan.rows.size[1])
+        x = tiles.load(pointers[0], plan.rows.view, tile).to(squares.dtype)
         squares += x * x
-    norm, present = tl.sqrt(tl.sum(squares, 1).to(tl.float64)), rows < plan.rows.size[0]
+    norm, present = tl.sqrt(tl.sum(squares, 1).to(tl.float64)), rows < stop
     # A norm that overflowed must not turn its vector into 0.
     factors = tl.where(norm < maths.INF, 1 / tl.maximum(norm, _FLOOR), maths.NAN)
     if pointers[1] is not None:
@@ -54,12 +67,35 @@ def _store_factors(block: tl.tensor, plan: _Vectors, pointers: tl.tuple, work: W
 
 
 @triton.jit
+def _measure_block(block: tl.tensor, plan: _Vectors, pointers: tl.tuple, work: Work) -> None:
+    rows = tiles.span(block, plan.rows.ROWS, plan.rows.INDEX)
+    _store_factors((rows, plan.rows.size[0]), plan, pointers, work)
+
+
+@triton.jit
 def measure(program: tl.tensor, plan: Pair, tensors: Tensors, work: Work) -> None:
     students = plan.student.rows.blocks
     if program < students:
-        _store_factors(program, plan.student, (tensors.student, tensors.weight), work)
+        _measure_block(program, plan.student, (tensors.student, tensors.weight), work)
     else:
-        _store_factors(program - students, plan.teacher, (tensors.teacher, tensors.weight), work)
+        _measure_block(program - students, plan.teacher, (tensors.teacher, tensors.weight), work)
+
+
+@triton.jit
+def _measure_sample(sample: tl.tensor, plan: _Vectors, features: tl.tensor, work: Work) -> None:
+    first = tiles.assume_multiple(sample.to(plan.rows.INDEX) * plan.each, plan.rows.view.ROW_VECTOR)
+    for block in range(tl.cdiv(plan.each, plan.rows.ROWS)):
+        rows = first + tiles.span(block, plan.rows.ROWS, plan.rows.INDEX)
+        _store_factors((rows, first + plan.each), plan, (features, None), work)
+
+
+@triton.jit
+def multiply(program: tl.tensor, plan: _Whole, tensors: Tensors, work: Work) -> None:
+    if plan.measures != 0:
+        _measure_sample(program, plan.vectors.student, tensors.student, work)
+        _measure_sample(program, plan.vectors.teacher, tensors.teacher, work)
+        tl.debug_barrier()
+    plan.MULTIPLY(program, plan.gram, tensors, work)
 
 
 @triton.jit
@@ -91,17 +127,27 @@ def _plan(request: _Request, axis: int, scales: list[float], scale: float) -> La
     vectors, matrices = [], []
     for layout, own_scale in zip((layer.student, layer.teacher), scales, strict=True):
         start = request.scratch.take(layout.size(rows))
-        vectors.append(_Vectors(plan_rows(layout, rows, cols, request), start))
+        vectors.append(
+            _Vectors(plan_rows(layout, rows, cols, request), start, layout.size(rows[1:]))
+        )
         factors = Factors(start, axis, MASKED=layer.weight is not None)
         matrices.append(Matrices(layout, positions, [1], own_scale, factors))
-    gram = Engine(matrices[0], matrices[1], request).plan_loss(scale)
-    first = Task(measure, sum([each.rows.blocks for each in vectors]), Pair(vectors[0], vectors[1]))
-    if (grad := gram.outputs.grad) is None:
-        return gram._replace(forward=[first, *gram.forward])
+    engine, both = Engine(matrices[0], matrices[1], request), Pair(vectors[0], vectors[1])
+    gram = engine.plan_loss(scale)
+    first: Task | None = Task(measure, sum([each.rows.blocks for each in vectors]), both)
+    products, *rest = gram.forward
+    if axis and products:
+        # A small sample is still in the cache when it is read again.
+        whole = products.programs == engine.samples and engine.rows * engine.cols <= _CACHED
+        plan = _Whole(both, products.plan, int(whole), products.body)
+        first, products = None if whole else first, products._replace(body=multiply, plan=plan)
+    forward = [first, products, *rest]
+    if (grad := gram.outputs.grad) is None or engine.projects:
+        return gram._replace(forward=forward)
     last = Task(project, vectors[0].rows.blocks, vectors[0]._replace(grad=view(grad, rows, cols)))
     # The projection cancels, so a half-precision gradient is rounded only after it.
     outputs = Outputs(grad, None if grad.dtype == request.dtype else grad.dense(request.dtype))
-    return LayerPlan([first, *gram.forward], gram.total, outputs, [*gram.backward, last])
+    return LayerPlan(forward, gram.total, outputs, [*gram.backward, last])
 
 
 class NSTCall(Symmetric[NoOptions]):

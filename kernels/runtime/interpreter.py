@@ -90,10 +90,12 @@ def _cast(original: Original, value: TensorHandle, to: Any) -> Any:
     return original(_widen(value), to)
 
 
-def _dot(original: Original, a: Any, b: Any, *rest: Any) -> Any:
-    if a.dtype.scalar == tl.float32 and rest[1] == ir.INPUT_PRECISION.TF32:
+def _dot(original: Original, a: Any, b: Any, sums: Any, precision: Any, *_: Any) -> Any:
+    if a.dtype.scalar == tl.float32 and precision == ir.INPUT_PRECISION.TF32:
         a, b = _to_tf32(a), _to_tf32(b)
-    return original(_widen(a), _widen(b), *rest)
+    # In float32, BLAS rounds equal columns differently by their place. Tensor cores do not.
+    product = _widen(a).data.astype(np.float64) @ _widen(b).data.astype(np.float64)
+    return TensorHandle(product.astype(sums.data.dtype) + sums.data, sums.dtype.scalar)
 
 
 def _float32_argument(original: Original, argument: Any) -> Any:

@@ -73,13 +73,14 @@ class View(NamedTuple):
     ROW_VECTOR: int
     COL_VECTOR: int
     BATCH_ROWS: bool  # the rows start with the batch, whose offset is always taken in 64 bits
+    TRANSPOSED: bool = False  # Triton would not see that threads should go down the rows
 
     def vector_width(self) -> int:
         return max(self.ROW_VECTOR, self.COL_VECTOR, 1)
 
     def narrowed(self, width: int) -> "View":
         widths = min(self.ROW_VECTOR, width), min(self.COL_VECTOR, width)
-        return View(self.rows, self.cols, *widths, self.BATCH_ROWS)
+        return self._replace(ROW_VECTOR=widths[0], COL_VECTOR=widths[1])
 
 
 def view(

@@ -23,6 +23,7 @@ class Rows(NamedTuple):
 def plan_rows(layout: Layout, rows: Dims, cols: Dims, request: Request[Any, Any]) -> Rows:
     """The tile is long where memory is contiguous, in one of three shapes."""
     matrix, size = view(layout, rows, cols), (layout.size(rows), layout.size(cols))
+    matrix = matrix._replace(TRANSPOSED=matrix.ROW_VECTOR == 1)
     tile = request.settings.tile * 4 // request.dtype.itemsize
     across = min(16 if matrix.ROW_VECTOR else 64 if size[1] <= 128 else 256, tile)
     counts = cdiv(size[0], tile // across), cdiv(size[1], across)

@@ -71,14 +71,53 @@ def load(
     pointer: tl.tensor, view: View, window: tl.tuple, where: tl.tensor = None, OR: tl.constexpr = 0
 ) -> tl.tensor:
     """A broadcast axis comes back with length 1."""
-    return tl.load(_locate(pointer, view, window), mask=inside(view, window, where), other=OR)
+    pointers, mask = _locate(pointer, view, window), inside(view, window, where)
+    if view.TRANSPOSED:
+        return tl.load(pointers.T, mask=mask.T, other=OR).T
+    else:
+        return tl.load(pointers, mask=mask, other=OR)
+
+
+@triton.jit
+def _run(window: tl.tuple, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets and the mask of a run of memory that holds the window's whole rows."""
+    rows, _, size = window
+    local = tl.arange(0, rows.shape[0])
+    first = assume_multiple(rows - local, 8)[:, None] * size[1]
+    offsets = first + (local[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+    end = tl.minimum(first + rows.shape[0] * size[1], assume_multiple(size[0] * size[1], 8))
+    return offsets, offsets < end
+
+
+@triton.jit
+def load_run(pointer: tl.tensor, window: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    """For adjoining rows of at most `WIDTH`, such as 7 x 7 maps. Each is unaligned; 8 are not."""
+    rows, cols, size = window
+    offsets, mask = _run(window, WIDTH)
+    run, real = tl.load(pointer + offsets, mask=mask, other=0).ravel(), (cols < size[1])[None, :]
+    places = tl.where(real, tl.arange(0, rows.shape[0])[:, None] * size[1] + cols[None, :], 0)
+    return tl.where(real, tl.gather(run, places.ravel(), 0).reshape(places.shape), 0)
+
+
+@triton.jit
+def store_run(pointer: tl.tensor, window: tl.tuple, tile: tl.tensor) -> None:
+    WIDTH: tl.constexpr = tile.shape[1]
+    index, length = tl.arange(0, tile.numel), window[2][1]
+    row = ((index + 0.5) * (1.0 / length)).to(tl.int32)  # an integer division is far slower
+    places = tl.minimum(index + row * (WIDTH - length), tile.numel - 1)
+    offsets, mask = _run(window, WIDTH)
+    tl.store(pointer + offsets, tl.gather(tile.ravel(), places, 0).reshape(tile.shape), mask=mask)
 
 
 @triton.jit
 def store(
     pointer: tl.tensor, view: View, window: tl.tuple, tile: tl.tensor, where: tl.tensor = None
 ) -> None:
-    tl.store(_locate(pointer, view, window), tile, mask=inside(view, window, where))
+    pointers, mask = _locate(pointer, view, window), inside(view, window, where)
+    if view.TRANSPOSED:
+        tl.store(pointers.T, tile.broadcast_to(pointers.shape).T, mask=mask.T)
+    else:
+        tl.store(pointers, tile, mask=mask)
 
 
 @triton.jit

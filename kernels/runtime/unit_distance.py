@@ -24,13 +24,14 @@ class Source(NamedTuple):
     start: int
     splits: int
     split_stride: int
+    pitch: int  # from one vector to the next
 
 
 class Plan(NamedTuple):
     student: Source
     teacher: Source
     length: int
-    pitch: int  # from one vector to the next
+    pitch: int  # of the slopes
     vectors: int
     results: int  # [2, vector]: the loss, and the largest slope
     slopes: int | None  # [vector, pitch]
@@ -66,8 +67,8 @@ def _unit(vector: tl.tensor, index: tl.tensor, length: tl.tensor, divisor: tl.te
 @triton.jit
 def compare(program: tl.tensor, plan: Plan, tensors: Tensors, work: Work) -> None:
     length, offset = plan.length, program.to(tl.int64) * plan.pitch
-    student = work.parts + plan.student.start + offset
-    teacher = work.parts + plan.teacher.start + offset
+    student = work.parts + plan.student.start + program.to(tl.int64) * plan.student.pitch
+    teacher = work.parts + plan.teacher.start + program.to(tl.int64) * plan.teacher.pitch
     s_norm = _add_splits(student, plan.student, length)
     t_norm = _add_splits(teacher, plan.teacher, length)
     tl.debug_barrier()

@@ -59,11 +59,11 @@ def test_opcheck(loss):
     job = inspect.unwrap(function)(*arguments, **loss.options)
     given, present = operators.compact(job.layers[0])
     rest = False, torch.float32, *job.options
-    forward = torch.library.opcheck(record.operator, (given, present, *rest))
+    forward = torch.library.opcheck(record.operator, (given, present, present, *rest))
     needs = [k == 0 for k in range(len(present))]
     backward = torch.library.opcheck(
         record.gradient_operator,
-        (signed(), [x.detach() for x in given], present, needs, *rest),
+        (signed(), None, [x.detach() for x in given], present, needs, *rest),
         test_utils=("test_schema", "test_faketensor"),
     )
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}

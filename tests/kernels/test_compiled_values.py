@@ -3,6 +3,7 @@
 import gc
 import re
 import time
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -78,7 +79,9 @@ SHAPES = {
     "gram thin": (2, 264, 3, 8),
     "gram-attention": (1, 264, 9, 8),
     "gram-attention thin": (2, 264, 3, 8),
+    "gram-attention thin run": (2, 520, 3, 5),
     "nst": (2, 24, 5, 8),
+    "nst thin": (2, 24, 15, 8),
     "patch-gram": (2, 24, 5, 8),
     "fsp": (2, 64, 5, 8),
 }
@@ -188,6 +191,27 @@ def test_exact_form(loss, dtype, launches):
     student = (teacher.flip(2, 3) * (1 + 0.1 * signed(264, 1, 1))).to(dtype).requires_grad_()
     check(name, student, teacher, dtype=dtype, slack=2 if dtype == F32 else 1)  # 2e-6 / 0.1
     assert launches[-1].counts["tensor flops"] > 2 * 2 * 3 * 264 * 264 * 24
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape", "dtype"),
+    [
+        ("attention", (2, 2048, 7, 7), BF16),
+        ("gram", (1, 2048, 7, 7), BF16),
+        ("gram", (1, 1024, 14, 14), BF16),
+        ("gram", (1, 128, 16, 16), F32),
+        ("nst", (1, 64, 16, 16), F32),
+    ],
+    ids=str,
+)
+@pytest.mark.emulator
+@pytest.mark.sweep
+def test_sectors_are_used_and_banks_seldom_conflict(loss, shape, dtype, launches):
+    check(*call(loss, shape, dtype), dtype=dtype)
+    counts = sum((each.counts for each in launches), Counter())
+    for verb in ("read", "written"):
+        assert counts[f"bytes {verb}"] >= 0.8 * 32 * counts[f"sectors {verb}"]
+    assert counts["shared bank conflicts"] <= 0.15 * counts["shared passes"]
 
 
 @pytest.mark.parametrize("loss", ["vid", "vid-channel", "kd"])

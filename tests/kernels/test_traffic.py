@@ -1,6 +1,7 @@
 """Bytes, launches and memory, counted from the code as it runs."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import kdkernels
 from benchmarks.cases import Case, ours, step
 from benchmarks.counted import steady_traffic
 from kdkernels import functional
-from kdkernels.kernels.runtime import tuning
+from kdkernels.kernels.runtime import launch, tuning
 from tests.support import LAYOUTS, assert_same_bits, learned, signed
 from tools.traffic import count_traffic, without_launches
 
@@ -82,6 +83,8 @@ def test_kd(classes, most):
         ("gram-attention", (2, 32, 1024), 4.6),
         ("gram-attention", (2, 2048, 16), 7.2),
         ("attention", (2, 256, 64), 4.3),
+        ("nst", (2, 32, 1024), 5.4),
+        ("nst", (2, 128, 64), 6.3),
         ("similarity", (16, 16, 256), 4.2),
     ],
 )
@@ -135,3 +138,25 @@ def test_batch_16_fills_an_h100(loss):
         with without_launches() as backward:
             value.backward()
         assert min(forward.grids[0], backward.grids[0])[0] >= 132, case.name
+
+
+@pytest.mark.parametrize("loss", ["gram", "gram-attention", "attention", "nst", "fsp"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_under_torch_compile_forward_runs_once(loss, dynamic):
+    layers = Case(loss, "7x96x13x17", most_elements=0).inputs("cpu")
+    torch.compiler.reset()
+    compiled = torch.compile(ours(loss), fullgraph=True, dynamic=dynamic, backend="aot_eager")
+
+    def run(function):
+        with (
+            kdkernels.backend("triton"),
+            mock.patch.object(launch, "_launch", wraps=launch._launch) as spy,
+        ):
+            return step(function, layers), sum(not x.kwargs for x in spy.call_args_list)
+
+    (want, launches), (got, compiled_launches) = run(ours(loss)), run(compiled)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        copied, more = run(compiled)  # a copy loses the scratch
+    assert launches == compiled_launches < more
+    assert_same_bits(got, want)
+    assert_same_bits(copied, want)

@@ -262,7 +262,9 @@ def _kernels() -> Kernels[Inputs[Tensor], Options]:
     return Call
 
 
-KD = Loss("kd", Inputs, Options, formula, portable, _kernels, coefficients=COEFFICIENTS)
+KD = Loss(
+    "kd", Inputs, Options, formula, portable, _kernels, coefficients=COEFFICIENTS, one_pass=True
+)
 
 
 def without_classes(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
