@@ -50,14 +50,11 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def is_autocast(tensor: torch.Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
-
-
-def is_eager() -> bool:
-    """Whether hooks and a hand-written backward serve. Compilers and transforms have their own."""
-    return not (torch.compiler.is_compiling() or transformed())
+    device = "cpu" if tensor.is_cpu else tensor.device.type  # which takes a microsecond
+    return device != "meta" and torch.is_autocast_enabled(device)
 
 
 def host_can_read(tensor: torch.Tensor) -> bool:
     """Whether Python may branch on the values, with no wait and no graph break."""
-    return tensor.is_cpu and is_eager() and type(tensor) in PLAIN
+    plain = tensor.is_cpu and type(tensor) in PLAIN
+    return plain and not (torch.compiler.is_compiling() or transformed())

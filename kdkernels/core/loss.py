@@ -11,8 +11,9 @@ from typing import Any, Generic, ParamSpec
 import torch
 from torch import Tensor
 
-from . import backends, layouts, operators, torch_private
+from . import backends, maths, operators, portable, torch_private
 from .job import Call, Composite, Job, Layer, Options, Setup, by_layer, is_unreduced
+from .portable import Portable
 
 P = ParamSpec("P")
 Flat = Sequence[Tensor | None]
@@ -31,12 +32,13 @@ class Loss(Generic[Layer, Options]):
     inputs: type[Layer]
     options: type[Options]
     formula: Form[Layer, Options]
-    portable: Form[Layer, Options] | None = None  # if the formula is too slow
+    portable: Portable[Layer, Options] | None = None  # if the formula is too slow
     kernels: Callable[[], Kernels[Layer, Options]] | None = None  # imports them, and so Triton
     features: tuple[str, ...] = ("student", "teacher")  # the inputs that kernels differentiate
     tensor_cores: bool = False  # a card without them takes the portable form, and so cuBLAS
     coefficients: tuple[str, ...] = ()  # further inputs that the kernels differentiate
     one_pass: bool = False  # its gradients need nothing from forward
+    formula_cancels: bool = False  # near the teacher, so where it stands in it takes float64
 
     def __post_init__(self) -> None:
         self.is_feature = tuple(name in self.features for name in self.inputs.__annotations__)
@@ -64,12 +66,12 @@ class Loss(Generic[Layer, Options]):
         if not (self.kernels and backends.uses_kernels(first)) or (
             self.tensor_cores and usual and backends.capability(first.device) < (8, 0)
         ):
-            return self._portably(job)
+            return self.evaluate(self._portably, job)
         dtype, learning = torch.float32, False
         for x, is_feature in zip(tensors, self.is_feature * len(job.layers), strict=True):
             if x is not None:
                 if not x.numel():
-                    return self._portably(job)
+                    return self.evaluate(self._portably, job)
                 learning = learning or x.requires_grad
                 dtype = x.dtype if is_feature and x.dtype is torch.float64 else dtype
         if not usual or torch.compiler.is_compiling():
@@ -91,10 +93,16 @@ class Loss(Generic[Layer, Options]):
         loss = run(Job(by_layer(self.inputs, tensors), job.options, job.per_layer))
         return type(sharded[0]).from_local(loss, sharded[0].device_mesh) if sharded else loss
 
-    def _portably(self, job: Job[Layer, Options]) -> Tensor:
-        keep = layouts.with_grad_layout
-        layers = [x if layouts.all_usual(x) else self._map(keep, x) for x in job.layers]
-        return self.evaluate(self.portable or self.formula, Job(layers, job.options, job.per_layer))
+    def _portably(self, layer: Layer, options: Options) -> Tensor:
+        needs = [x is not None and x.requires_grad for x in layer]
+        learning = torch.is_grad_enabled() and True in needs
+        learned = learning and any(map(operator.gt, needs, self.is_feature))  # as a weight may be
+        if not self.portable or learned or torch_private.transformed():
+            wide = self._map(maths.widest, layer) if self.formula_cancels else layer
+            return self.formula(wide, options).to(layer[0].dtype)
+        if learning:
+            return portable.ByHand.apply((self, options, needs), *layer)
+        return self.portable(layer, options, [False] * len(needs))[0]
 
     def evaluate(self, form: Form[Layer, Options], job: Job[Layer, Options]) -> Tensor:
         if backends.is_autocast(job.layers[0][0]):
@@ -102,11 +110,13 @@ class Loss(Generic[Layer, Options]):
                 return self.evaluate(form, job)
         losses = []
         for layer in job.layers:
-            both = zip(layer, self.is_feature, strict=True)
-            features = [x for x, is_feature in both if is_feature and x is not None]
-            dtypes, empty = [x.dtype for x in features], not all([x.numel() for x in features])
-            dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-            if dtypes != [dtype] * len(dtypes):
+            dtypes, empty = set(), False
+            for x in itertools.compress(layer, self.is_feature):
+                if x is not None:
+                    dtypes.add(x.dtype)
+                    empty = empty or not x.numel()
+            if dtypes != {torch.float32}:
+                dtype = torch.float64 if torch.float64 in dtypes else torch.float32
                 layer = self._map(functools.partial(Tensor.to, dtype=dtype), layer)
             losses.append((self.formula if empty else form)(layer, job.options))
         return torch.stack(losses) if job.per_layer else sum(losses[1:], losses[0])
@@ -185,8 +195,10 @@ def _finishing(check: Callable[..., object], finish: Callable[..., Tensor], exac
 def _is_usual(tensors: Flat) -> bool:
     """Whether all are plain tensors that autograd can save."""
     saved = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    given = [x for x in tensors if x is not None]
-    return all([type(x) in backends.PLAIN and not (saved and x.is_inference()) for x in given])
+    for x in tensors:
+        if x is not None and (type(x) not in backends.PLAIN or (saved and x.is_inference())):
+            return False
+    return True
 
 
 class _Fused(torch.autograd.Function):

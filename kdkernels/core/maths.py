@@ -12,6 +12,10 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def widest(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_mps else tensor.double()
+
+
 def matrices(features: Tensor) -> Tensor:
     """(N, C, ...) as (N, C, P)."""
     return features.flatten(2) if features.ndim > 2 else features.unsqueeze(2)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .job import Job, Setup, by_layer, is_unreduced
+from .portable import laid_out_as
 
 if TYPE_CHECKING:
     from .loss import Loss
@@ -59,7 +60,8 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
     ) -> list[Tensor]:
         tensors, setup = scatter(given, present), named(*rest)
         grads = loss.recompute(tensors, setup, upstream, state)
-        return list(map(_laid_out_as, select(grads, setup.needs), select(tensors, setup.needs)))
+        # The compiler relies on the strides that the fake promised.
+        return list(map(laid_out_as, select(grads, setup.needs), select(tensors, setup.needs)))
 
     @gradients.register_fake
     def _(
@@ -101,11 +103,3 @@ def select(items: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:
 def scatter(items: Sequence[Tensor], chosen: Sequence[bool]) -> list[Tensor | None]:
     remaining = iter(items)
     return [next(remaining) if wanted else None for wanted in chosen]
-
-
-def _laid_out_as(grad: Tensor, tensor: Tensor) -> Tensor:
-    """The compiler relies on the strides that the fake promised."""
-    if grad.stride() == tensor.stride():
-        return grad
-    promised = torch.empty_like(tensor)
-    return grad if grad.stride() == promised.stride() else promised.copy_(grad)

@@ -1,14 +1,13 @@
 """Attention transfer: where the features are strong (Zagoruyko and Komodakis, 2017)."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
-from ..core.layouts import with_grad_layout
-from ..core.maths import UNIT_FLOOR, matrices, mean, norm, unit
+from ..core.maths import UNIT_FLOOR, matrices, mean, norm, unit, widest
+from ..core.portable import WithBackward, symmetric
 from . import products
 
 # Maps nearer than this leave float32 too few digits of their difference.
@@ -24,10 +23,13 @@ def floor_of(variant: str) -> float:
     return 1e-6 if variant == "zoo" else UNIT_FLOOR
 
 
+def _bases(features: Tensor, variant: str) -> Tensor:
+    return features.abs() if variant == "zoo" else features
+
+
 def energy(features: Tensor, options: Options) -> Tensor:
     """(N, C, ...) as a map (N, P)."""
-    bases = matrices(features.abs() if options.variant == "zoo" else features)
-    powers = bases.pow(options.p).sum(1)
+    powers = matrices(_bases(features, options.variant)).pow(options.p).sum(1)
     return powers / max(features.shape[1], 1) if options.variant == "code" else powers
 
 
@@ -38,43 +40,41 @@ def formula(layer: Pair[Tensor], options: Options) -> Tensor:
     return mean(norm(student - teacher) if options.variant == "paper" else (student - teacher) ** 2)
 
 
-class _SumOfSquares(torch.autograd.Function):
-    """Over axis 1, with one pass in backward where autograd would take three."""
-
-    @staticmethod
-    def forward(ctx: Any, features: Tensor) -> Tensor:
-        ctx.save_for_backward(features)
-        return (features * features).sum(1).reshape(len(features), -1)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        (features,) = ctx.saved_tensors
-        return features * (2 * upstream).reshape(len(features), 1, *features.shape[2:])
+def _by_hand(student: Tensor, teacher: Tensor, options: Options) -> WithBackward[Tensor]:
+    """Its backward gives the slope in each position's sum of powers."""
+    (p, variant), samples = options, student.shape[0]
+    if p == 2:
+        own, theirs = (student * student).sum(1), (teacher * teacher).sum(1)
+    else:
+        own, theirs = _bases(student, variant).pow(p).sum(1), _bases(teacher, variant).pow(p).sum(1)
+    floor = floor_of(variant) * (student.shape[1] if variant == "code" else 1)
+    maps = own.reshape(samples, -1), theirs.reshape(samples, -1)
+    return products.unit_distance(*maps, floor, variant == "zoo", squared=variant != "paper")
 
 
-def portable(layer: Pair[Tensor], options: Options) -> Tensor:
-    """In float64, unless the host can see that the inputs' own dtype was enough."""
-    student, teacher, variant = layer.student, layer.teacher, options.variant
+@symmetric
+def portable(layer: Pair[Tensor], options: Options) -> WithBackward[Tensor]:
+    """The maps are summed in float64, unless the host can see that float32 was enough."""
+    (student, teacher, _), (p, variant) = layer, options
+    samples, _, *positions = student.shape
+    if enough := backends.host_can_read(student) and variant != "paper":
+        value, slopes_for = _by_hand(student, teacher, options)
+        enough = value.item() * math.prod(positions) > _NEAR**2
+    if not enough:
+        value, slopes_for = _by_hand(widest(student), widest(teacher), options)
+        value = value.to(student.dtype)
 
-    def unit_map(features: Tensor) -> Tensor:
-        if options.p != 2:
-            return products.unit(energy(features, options), floor_of(variant), variant == "zoo")
-        floor = floor_of(variant) * (features.shape[1] if variant == "code" else 1)
-        return products.unit(_SumOfSquares.apply(features), floor, variant == "zoo")
+    def backward(upstream: Tensor) -> Tensor:
+        slopes = slopes_for(upstream + upstream if p == 2 else upstream * p)
+        slopes = slopes.view(samples, 1, *positions)
+        if p == 2:
+            return student * (slopes if enough else slopes.to(student.dtype))
+        powers = _bases(student.to(slopes.dtype), variant).pow(p - 1)
+        return ((powers * student.sign() if variant == "zoo" else powers) * slopes).to(
+            student.dtype
+        )
 
-    if backends.host_can_read(student):
-        maps = unit_map(student), unit_map(teacher)
-        if variant == "paper":
-            distances = (maps[0] - maps[1]).square().sum(1)
-            nearest, loss = distances.detach().min().item(), distances.sqrt().mean()
-        else:
-            loss = F.mse_loss(*maps)
-            nearest = loss.item() * maps[0].shape[1]
-        if nearest > _NEAR**2:
-            return loss
-    widest = student.dtype if student.device.type == "mps" else torch.float64
-    wide = [with_grad_layout(each).to(widest) for each in (student, teacher)]
-    return formula(Pair(*wide), options).to(student.dtype)
+    return value, backward
 
 
 def _kernels() -> Kernels[Pair[Tensor], Options]:
@@ -83,7 +83,7 @@ def _kernels() -> Kernels[Pair[Tensor], Options]:
     return Call
 
 
-ATTENTION = Loss("attention", Pair, Options, formula, portable, _kernels)
+ATTENTION = Loss("attention", Pair, Options, formula, portable, _kernels, formula_cancels=True)
 
 
 @ATTENTION.function

@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from torch import Tensor, nn
 
 from ..core import Job, Kernels, Loss, NoOptions, T
 from ..core.arguments import POOL_ADVICE, mismatch
-from ..core.layouts import with_grad_layout
 from ..core.maths import matrices, mean
+from ..core.portable import Result
 from .gram import same_channels
 from .heads import pooled_alike
-from .products import product
+from .products import product, sum_of_squares, times
 
 Layers = Sequence[Tensor]
 
@@ -33,8 +33,20 @@ def formula(layer: Inputs[Tensor], options: NoOptions) -> Tensor:
     return mean((student - flow(layer.teacher, layer.next_teacher)) ** 2)
 
 
-def portable(layer: Inputs[Tensor], options: NoOptions) -> Tensor:
-    return formula(Inputs(*[with_grad_layout(each) for each in layer]), options)
+def portable(layer: Inputs[Tensor], options: NoOptions, needs: Sequence[bool]) -> Result:
+    s, t, next_s, next_t = [matrices(each) for each in layer]
+    ratio = s.shape[2] / t.shape[2]
+    error = product(s, next_s).sub_(product(t, next_t), alpha=ratio)
+    scale = 1 / (error.numel() * s.shape[2] ** 2)
+
+    def backward(upstream: Tensor) -> Any:
+        own = error.mul_(upstream * (2 * scale))
+        theirs = own * -ratio if any(needs[1::2]) else own
+        factors = (own, next_s, s), (theirs, next_t, t), (own.mT, s, next_s), (theirs.mT, t, next_t)
+        each = zip(factors, layer, needs, strict=True)
+        return [times(*these).view(x.shape) if need else None for these, x, need in each]
+
+    return sum_of_squares(error).sum() * scale, backward
 
 
 def _kernels() -> Kernels[Inputs[Tensor], NoOptions]:

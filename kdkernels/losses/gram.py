@@ -1,12 +1,13 @@
 """Losses on the channels' Gram matrices: plain, and normalised as Gram attention."""
 
+import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
-from ..core.maths import matrices, mean, norm, root
+from ..core import Features, Job, Kernels, Loss, Pair, arguments
+from ..core.maths import matrices, mean, norm
+from ..core.portable import WithBackward, symmetric
 from . import products
 
 
@@ -32,31 +33,58 @@ def formula(layer: Pair[Tensor], options: Options) -> Tensor:
     return mean(norm((normalised(student) - normalised(teacher)).flatten(1)))
 
 
-def portable(layer: Pair[Tensor], options: Options) -> Tensor:
+@symmetric
+def portable(layer: Pair[Tensor], options: Options) -> WithBackward[Tensor]:
     """Through P x P matrices where the channels are many."""
     student, teacher = matrices(layer.student), matrices(layer.teacher)
-    samples, channels = student.shape[:2]
+    (samples, channels, own), theirs = student.shape, teacher.shape[2]
     if not options.normalised:
-        a, b = [1 / (channels * each.shape[2]) for each in (student, teacher)]
-        return products.squared_distance(student, teacher, a, b, 1 / (samples * channels**2))
-    if products.is_thin(student, teacher):
-        first, second, cross = products.inner_products(student, teacher)
-        norms = root(first * second)
-        cosine = cross / norms.masked_fill(norms == 0, 1)
-        squares = (first != 0).double() + (second != 0) - 2 * cosine
-        return root(squares.clamp(min=0)).mean().to(student.dtype)
-    error = _unit_gram(student) - _unit_gram(teacher)
-    return root((error * error).sum((1, 2))).mean()
+        a, b, scale = 1 / (channels * own), 1 / (channels * theirs), 1 / (samples * channels**2)
+        value, backward = products.squared_distance(student, teacher, a, b, scale)
+    else:
+        value, backward = (_thin if products.is_thin(student, teacher) else _direct)(
+            student, teacher
+        )
+    return value, lambda upstream: backward(upstream).view(layer.student.shape)
 
 
-def _unit_gram(rows: Tensor) -> Tensor:
-    grams = products.gram(rows)
-    if backends.host_can_read(grams):
-        squares = (grams * grams).sum((1, 2), keepdim=True)
-        least, most = torch.aminmax(squares.detach())
-        if 1e-16 < least.item() and most.item() < 1e16:  # backward takes their power -3/2
-            return grams * torch.rsqrt(squares)
-    return normalised(grams)
+def _reciprocal(x: Tensor) -> Tensor:
+    """0 at 0, so that a Gram of zeros stays so, and a distance of 0 has no gradient."""
+    return x.reciprocal().nan_to_num_(math.nan, 0)
+
+
+def _direct(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
+    def unit_gram(rows: Tensor) -> tuple[Tensor, Tensor]:
+        grams = products.product(rows, rows)
+        shrink = _reciprocal(grams.diagonal(0, 1, 2).amax(1)).view(-1, 1, 1)  # its largest entry
+        scale = _reciprocal(products.sum_of_squares(grams.mul_(shrink)).sqrt_())
+        return grams.mul_(scale), scale * shrink
+
+    (units, a), theirs = unit_gram(student), unit_gram(teacher)[0]
+    error = theirs.neg_().add_(units)
+    distances = products.sum_of_squares(error).sqrt_()
+
+    def backward(upstream: Tensor) -> Tensor:
+        along = (error * units).sum((1, 2), keepdim=True)
+        factor = _reciprocal(distances).mul_(a).mul_(upstream * (2 / len(student)))
+        return products.times(error.addcmul_(units, along, value=-1).mul_(factor), student, student)
+
+    return distances.mean(), backward
+
+
+def _thin(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
+    ss, tt, ts = products.column_products(student, teacher)
+    first, second, cross = [products.sum_of_squares(x) for x in (ss, tt, ts)]
+    both = _reciprocal((first * second).sqrt())
+    cosine = (cross / (first * second).sqrt()).masked_fill_(both == 0, 0)
+    distances = (first.sign() + second.sign() - 2 * cosine).clamp_(min=0).sqrt_()
+
+    def backward(upstream: Tensor) -> Tensor:
+        factor = _reciprocal(distances) * (upstream * (2 / len(student)))
+        own = ss.mul_(factor * cosine * _reciprocal(first))
+        return products.thin_gradient(student, teacher, own, ts.mul_(factor * both))
+
+    return distances.mean().to(student.dtype), backward
 
 
 def _kernels() -> Kernels[Pair[Tensor], Options]:

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, arguments
 from ..core.maths import matrices, mean, unit
+from ..core.portable import WithBackward, symmetric
 from . import products
 
 
@@ -16,10 +17,14 @@ def formula(layer: Pair[Tensor], options: NoOptions) -> Tensor:
     return mean(((moments(layer.student) - moments(layer.teacher)) ** 2).sum((1, 2)))
 
 
-def portable(layer: Pair[Tensor], options: NoOptions) -> Tensor:
-    student, teacher = [products.unit(matrices(each)).mT for each in (layer.student, layer.teacher)]
-    a, b = 1 / student.shape[2], 1 / teacher.shape[2]
-    return products.squared_distance(student, teacher, a, b, 1 / student.shape[0])
+@symmetric
+def portable(layer: Pair[Tensor], options: NoOptions) -> WithBackward[Tensor]:
+    (student, project), (teacher, _) = [
+        products.unit(matrices(x), 2) for x in (layer.student, layer.teacher)
+    ]
+    a, b, scale = 1 / student.shape[1], 1 / teacher.shape[1], 1 / student.shape[0]
+    value, backward = products.squared_distance(student.mT, teacher.mT, a, b, scale)
+    return value, lambda upstream: project(backward(upstream).mT).view(layer.student.shape)
 
 
 def _kernels() -> Kernels[Pair[Tensor], NoOptions]:

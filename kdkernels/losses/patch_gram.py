@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, Weight, arguments, backends
-from ..core.layouts import with_grad_layout
 from ..core.maths import matrices, unit
+from ..core.portable import WithBackward, symmetric
 from . import products
 
 
@@ -28,10 +28,14 @@ def formula(layer: Pair[Tensor], options: NoOptions) -> Tensor:
     return ((student @ student.mT - teacher @ teacher.mT) ** 2).sum() / real_pairs(layer)
 
 
-def portable(layer: Pair[Tensor], options: NoOptions) -> Tensor:
-    sides = [patches(with_grad_layout(x), layer.weight) for x in (layer.student, layer.teacher)]
-    student, teacher = [products.unit(each) for each in sides]
-    return products.squared_distance(student, teacher, 1, 1, 1) / real_pairs(layer)
+@symmetric
+def portable(layer: Pair[Tensor], options: NoOptions) -> WithBackward[Tensor]:
+    sides = [products.unit(patches(x, layer.weight), 2) for x in (layer.student, layer.teacher)]
+    (student, project), (teacher, _) = sides
+    pairs = real_pairs(layer)
+    scale = 1 / (pairs.to(student.dtype) if isinstance(pairs, Tensor) else pairs)
+    value, backward = products.squared_distance(student, teacher, 1, 1, scale)
+    return value, lambda upstream: project(backward(upstream)).mT.view(layer.student.shape)
 
 
 def _kernels() -> Kernels[Pair[Tensor], NoOptions]:

@@ -1,10 +1,11 @@
 """Similarity preservation: which samples of the batch resemble each other (Tung and Mori, 2019)."""
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, arguments
-from ..core.maths import mean, unit
+from ..core.maths import UNIT_FLOOR, mean, unit
+from ..core.portable import WithBackward, symmetric
 from . import products
 
 
@@ -12,18 +13,29 @@ def _rows(features: Tensor) -> Tensor:
     return features.flatten(1) if features.ndim > 1 else features.unsqueeze(1)
 
 
+def _gram(features: Tensor) -> Tensor:
+    rows = _rows(features)
+    return products.product(rows, rows)
+
+
 def formula(layer: Pair[Tensor], options: NoOptions) -> Tensor:
-    student, teacher = _rows(layer.student), _rows(layer.teacher)
-    return mean((unit(student @ student.T) - unit(teacher @ teacher.T)) ** 2)
+    return mean((unit(_gram(layer.student)) - unit(_gram(layer.teacher))) ** 2)
 
 
-def portable(layer: Pair[Tensor], options: NoOptions) -> Tensor:
-    def similarities(features: Tensor) -> Tensor:
-        if features.ndim > 2 and features.stride(1) == 1:
-            features = features.movedim(1, -1)  # each sample is read as it lies in memory
-        return products.unit(products.gram(_rows(features)))
+@symmetric
+def portable(layer: Pair[Tensor], options: NoOptions) -> WithBackward[Tensor]:
+    # Each sample is read as it lies in memory.
+    last = [x.ndim > 2 and x.stride(1) == 1 for x in (layer.student, layer.teacher)]
+    student = layer.student.movedim(1, -1) if last[0] else layer.student
+    teacher = layer.teacher.movedim(1, -1) if last[1] else layer.teacher
+    distance, slopes_for = products.unit_distance(_gram(student), _gram(teacher), UNIT_FLOOR)
 
-    return F.mse_loss(similarities(layer.student), similarities(layer.teacher))
+    def backward(upstream: Tensor) -> Tensor:
+        slopes = slopes_for(upstream)
+        grad = torch.mm(slopes + slopes.T, _rows(student)).view(student.shape)
+        return grad.movedim(-1, 1) if last[0] else grad
+
+    return distance, backward
 
 
 def _kernels() -> Kernels[Pair[Tensor], NoOptions]:

@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, T, Weight, arguments, backends
-from ..core.maths import at_least_float32, reduce, weighted
+from ..core.maths import at_least_float32, weighted
+from ..core.portable import Result
 
+_FEW = 1024  # elements, for which one slow operator beats eight quick ones
 Variance = Tensor | float | Sequence[Tensor | float]
 
 
@@ -51,54 +53,76 @@ def _halves(layer: Inputs[Tensor]) -> Sequence[Tensor]:
     return layer.mean.chunk(2, 1) if layer.var is None else (layer.mean, layer.var)
 
 
-class _Elementwise(torch.autograd.Function):
-    """The summed loss with a variance per element, in half of autograd's passes."""
-
-    @staticmethod
-    def forward(ctx: Any, mean: Tensor, var: Tensor, target: Tensor, scale: float) -> Tensor:
-        difference = mean - target
-        d_mean = difference / var
-        ctx.save_for_backward(mean, var, target, d_mean)
-        ctx.scale = scale
-        return var.log().addcmul_(difference, d_mean).sum() * scale
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (mean, var, target, d_mean), factor = ctx.saved_tensors, upstream * ctx.scale
-        if torch.is_grad_enabled():
-            d_mean = (mean - target) / var
-            d_var = (1 / var - d_mean * d_mean) * factor
-        else:
-            d_var = var.reciprocal().addcmul_(d_mean, d_mean, value=-1).mul_(factor)
-        d_mean = d_mean * (2 * factor)
-        return d_mean, d_var, -d_mean if ctx.needs_input_grad[2] else None, None
+def portable(layer: Inputs[Tensor], options: Options, needs: Sequence[bool]) -> Result:
+    inputs, weight = [*_halves(layer), layer.target], layer.weight
+    if weight is None or backends.host_can_read(layer.target):
+        value, backward = _by_hand(inputs, layer, options, needs)
+        if weight is None or math.isfinite(value.sum()):
+            return value, backward
+    return _by_hand([torch.where(weight == 0, 1, x) for x in inputs], layer, options, needs)
 
 
-def portable(layer: Inputs[Tensor], options: Options) -> Tensor:
+def _softplus(raw: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """The variance and its slope. On a CPU, torch's `log1p` takes ten times as long as `log`."""
+    if not (raw.is_cpu and raw.numel() > _FEW):
+        return variance(raw, True, floor), raw.sigmoid()
+    e = raw.clamp(max=40).exp_()
+    total = e + 1
+    rounding = (total - 1).sub_(e)
+    softplus = total.log().addcdiv_(rounding, total, value=-1)
+    return softplus.clamp_(min=raw).add_(floor), e.div_(total)
+
+
+def _by_hand(inputs: list[Tensor], layer: Inputs[Any], options: Options, needs: Any) -> Result:
     """A shared variance is applied after the squared errors are summed."""
-    (mean, stored), target, weight = _halves(layer), layer.target, layer.weight
-    raw, floor, constant, reduction = options
-    count, readable = target.numel(), backends.host_can_read(target)
-    if weight is not None and not readable:
-        return formula(layer, options)
-    unclamped = not raw and readable and stored.detach().amin().item() >= floor
-    var = stored if unclamped else variance(stored, raw, floor)
+    (mean, stored, target), weight, (raw, floor, constant, reduction) = (
+        inputs,
+        layer.weight,
+        options,
+    )
+    checked = not raw and backends.host_can_read(stored)  # so it has no negative entry
+    if raw:
+        var, slope = _softplus(stored, floor)
+    else:
+        var, slope = stored.clamp(min=floor) if checked else variance(stored, raw, floor), None
+    difference, count = mean - target, target.numel()
     summed = weight is None and reduction != "none"
-    scale = 0.5 / count if reduction == "mean" else 0.5
-    if summed and var.shape == target.shape and readable:
-        loss = _Elementwise.apply(mean, var, target, scale)
-        return loss + constant * count * scale if constant else loss
-    # mse_loss takes fewer passes, but its gradient is always contiguous.
-    fused = mean.is_contiguous()
-    squares = F.mse_loss(mean, target, reduction="none") if fused else (mean - target).square()
-    repeats = count // var.numel() if summed else 1
-    ratios = (squares.sum_to_size(var.shape) if repeats > 1 else squares) / var
-    losses = torch.add(ratios, var.log() + constant if constant else var.log(), alpha=repeats)
+    repeats, scale = (
+        count // var.numel() if summed else 1,
+        0.5 / count if reduction == "mean" else 0.5,
+    )
+    ratios = difference * difference
+    ratios = (ratios.sum_to_size(var.shape) if repeats > 1 else ratios).div_(var)
+    logs = var.log().add_(constant) if constant else var.log()
     if summed:
-        return losses.sum() * scale
-    loss = 0.5 * reduce(losses, weight, reduction)
-    # Only if something is not finite does weight 0 need the formula's guards.
-    return loss if weight is None or math.isfinite(loss.detach().sum()) else formula(layer, options)
+        value = ratios.sum().add_(logs.sum(), alpha=repeats).mul_(scale)
+    else:
+        if weight is not None:
+            weight = weight.to(var.dtype)
+            total = weight.sum() / weight.numel() if reduction == "mean" else weight.new_ones(())
+            scale = weight * (scale / total.masked_fill(total == 0, 1))
+        value = (ratios + logs).mul_(scale)
+        value = value if reduction == "none" else value.sum()
+
+    def backward(upstream: Tensor) -> Any:
+        _, var_needed, target_needed, _ = needs
+        factor = (upstream * (2 * scale)) / var
+        d_var: Any = None
+        d_mean = difference.mul_(factor)
+        if var_needed or layer.var is None:
+            d_var = torch.addcmul(factor, ratios, factor, value=-1 / repeats).sum_to_size(var.shape)
+            d_var = (d_var if slope is None else d_var.mul_(slope)).mul_(repeats / 2)
+        d_target = -d_mean if target_needed else None
+        if layer.var is None:
+            return torch.cat([d_mean, d_var], 1), None, d_target, None
+        return (
+            d_mean,
+            d_var if d_var is None else d_var.sum_to_size(layer.var.shape),
+            d_target,
+            None,
+        )
+
+    return value, backward
 
 
 def _kernels() -> Kernels[Inputs[Tensor], Options]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kdkernels.losses.kd.forms import NEAR
+from kdkernels.losses.kd.portable import NEAR
 
 from ..runtime import maths, one_pass, tiles
 from ..runtime.packing import Work

@@ -1,0 +1,76 @@
+"""Runs a loss's portable form: torch's operators, with the backward written by hand.
+
+A portable form returns one layer's value, and a function from the upstream gradient to the
+inputs' gradients. Neither records a graph. That function is called once, so it may work in place.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import backends, torch_private
+from .job import Layer, Options, Pair, Setup
+
+if TYPE_CHECKING:
+    from .loss import Loss
+
+Gradients = TypeVar("Gradients")
+WithBackward = tuple[Tensor, Callable[[Tensor], Gradients]]
+Result = WithBackward[Sequence[Tensor | None]]
+Portable = Callable[[Layer, Options, Sequence[bool]], Result]  # and which inputs need a gradient
+
+
+def symmetric(
+    form: Callable[[Pair[Tensor], Options], WithBackward[Tensor]],
+) -> Portable[Pair[Tensor], Options]:
+    """For a form that differentiates the student only. The teacher then takes its place."""
+
+    def both(layer: Pair[Tensor], options: Options, needs: Sequence[bool]) -> Result:
+        value, own = form(layer, options)
+
+        def backward(upstream: Tensor) -> Any:
+            (student, teacher, weight), (own_needed, their_needed, _) = layer, needs
+            theirs = form(Pair(teacher, student, weight), options)[1] if their_needed else None
+            return own(upstream) if own_needed else None, theirs(upstream) if theirs else None, None
+
+        return value, backward
+
+    return both
+
+
+def laid_out_as(grad: Any, tensor: Any) -> Any:
+    if grad is None or grad.stride() == tensor.stride():
+        return grad
+    promised = torch.empty_like(tensor)
+    return grad if grad.stride() == promised.stride() else promised.copy_(grad)
+
+
+class ByHand(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, what: tuple["Loss[Any, Any]", Any, Any], *tensors: Any) -> Tensor:
+        loss, options, needs = ctx.what = what
+        ctx.save_for_backward(*tensors)
+        value, backward = loss.portable(loss.inputs(*tensors), options, needs)  # type: ignore[misc]
+        # Checkpointing and offloading exist to hold less, so under them backward starts again.
+        hooked = not torch.compiler.is_compiling() and torch_private.saved_tensors_are_hooked()
+        ctx.by_hand = None if hooked else backward
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, backward = ctx.saved_tensors, ctx.by_hand
+        if torch.compiler.is_compiling():
+            return None, *backward(upstream)
+        (loss, options, needs), ctx.by_hand = ctx.what, None
+        if torch.is_grad_enabled():
+            return None, *loss.gradients(
+                tensors, Setup(options, False, upstream.dtype, tuple(needs)), upstream
+            )
+        if backends.is_autocast(upstream):
+            ctx.by_hand = backward
+            with torch.autocast(upstream.device.type, enabled=False):
+                return ByHand.backward(ctx, upstream)
+        backward = backward or loss.portable(loss.inputs(*tensors), options, needs)[1]
+        return None, *map(laid_out_as, backward(upstream), tensors)
