@@ -32,9 +32,10 @@ FEATURES: dict[str, list[Shape]] = {
     **{f"stage{k + 1}": [shape] for k, shape in enumerate(RESNET50)},
     "resnet34": [(256, 64, 56, 56), (256, 128, 28, 28), (256, 256, 14, 14), (256, 512, 7, 7)],
     "bert": [(32, 768, 128)] * 6,
-    # No setting was chosen with these in view.
     "1x24x13x17": [(1, 24, 13, 17)],
     "7x96x13x17": [(7, 96, 13, 17)],
+    "2x40x11x19": [(2, 40, 11, 19)],
+    "5x72x25x9": [(5, 72, 25, 9)],
     "100x320x13x17": [(100, 320, 13, 17)],
     "7x1280x7x7": [(7, 1280, 7, 7)],
     "cifar-x10": [(640, 64, 32, 32)],
@@ -46,7 +47,11 @@ LOGITS: dict[str, list[Shape]] = {
     "1024x262144": [(1024, 262144)],
     "segmentation": [(8, 19, 256, 256)],
     "7x1001": [(7, 1001)],
+    "20x777": [(20, 777)],
+    "300x5003": [(300, 5003)],
 }
+# No setting was chosen with these in view.
+UNTUNED = "2x40x11x19", "5x72x25x9", "100x320x13x17", "20x777", "300x5003"
 HEADLINE = [
     "vid-element resnet50",
     "vid-channel resnet50",
@@ -124,7 +129,6 @@ class Subject(NamedTuple):
     # The elements of the formula's largest temporary, if that can pass the memory there is.
     temporary: Callable[[Shape], int] = lambda shape: 0
     counted_batch: int = 2  # the least at which its traffic for each sample is the full batch's
-    rereads: bool = False  # its tiles are read again from the cache
 
 
 def _broadcast_product(shape: Shape) -> int:
@@ -157,14 +161,12 @@ SUBJECTS = {
         kdkernels.GramLoss(),
         by_products=formulas.gram_by_products,
         main=("cifar", "stage1", "stage2", "stage3", "stage4"),
-        rereads=True,
     ),
     "gram-attention": Subject(
         functional.gram_attention_loss,
         formulas.gram_attention,
         kdkernels.GramAttentionLoss(),
         main=_BOTH,
-        rereads=True,
     ),
     "kd": Subject(
         functools.partial(functional.kd_loss, dim=1),
@@ -192,7 +194,6 @@ SUBJECTS = {
         _summed(repdistiller.NSTLoss()),
         by_products=formulas.nst_by_products,
         temporary=_broadcast_product,
-        rereads=True,
     ),
     "patch-gram": Subject(
         functional.patch_gram_loss,
@@ -200,7 +201,6 @@ SUBJECTS = {
         kdkernels.PatchGramLoss(),
         main=("stage3",),
         temporary=lambda shape: shape[0] * math.prod(shape[2:]) ** 2,
-        rereads=True,
     ),
     "similarity": Subject(
         functional.similarity_loss,
@@ -208,7 +208,6 @@ SUBJECTS = {
         kdkernels.SimilarityLoss(),
         _summed(repdistiller.Similarity()),
         counted_batch=64,
-        rereads=True,
     ),
     "fsp": Subject(
         functional.fsp_loss,
@@ -304,10 +303,8 @@ def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]
         )
         return
     for loss, subject in SUBJECTS.items():
-        tiny = ["7x1001" if subject.shapes is LOGITS else "1x24x13x17"]
-        for shapes in {"main": list(subject.main), "wide": list(subject.shapes), "tiny": tiny}[
-            name
-        ]:
+        chosen = {"main": subject.main, "tiny": ("7x1001", "1x24x13x17"), "untuned": UNTUNED}
+        for shapes in [x for x in chosen.get(name, subject.shapes) if x in subject.shapes]:
             case = Case(loss, shapes, dtype, most_elements=most_elements)
             yield case
             if name == "wide" and len(case.sizes()[0]) == 4 and not shapes.startswith("stage"):

@@ -14,7 +14,7 @@ from .cases import Case, suite
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
-        "--suite", choices=("tiny", "headline", "rest", "main", "wide"), default="main"
+        "--suite", choices=("tiny", "headline", "rest", "main", "untuned", "wide"), default="main"
     )
     parser.addoption("--results", type=Path, default=Path("runs/speed.jsonl"))
     parser.addoption("--no-compile", action="store_true", help="leave torch.compile out")
@@ -36,6 +36,9 @@ def measure(benchmark: Any, pytestconfig: pytest.Config) -> Callable[..., None]:
             torch.cuda.empty_cache()  # other processes are warming beside this one
             return
         timed = timing.round_of(steps, graph)
+        if timing.DEVICE == "cpu":  # one short call is mostly noise
+            steps = list(steps) * math.ceil(0.005 / timing.seconds(timed))
+            timed = timing.round_of(steps) if len(steps) > 1 else timed
         rounds = min(max(int(0.3 / timing.seconds(timed)), 5), 30)
         benchmark.group = row["case"]
         benchmark.pedantic(timed, rounds=rounds)

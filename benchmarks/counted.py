@@ -1,4 +1,4 @@
-"""`TRITON_INTERPRET=1 python -m benchmarks.counted`: traffic, launches and memory, beside eager.
+"""`TRITON_INTERPRET=1 python -m benchmarks.counted`: traffic, launches and memory of each loss.
 
 Traffic is counted on the interpreter at a small batch, planned for a card that this batch
 fills. Launches and memory are counted at the full batch, on meta tensors.
@@ -13,10 +13,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
 import kdkernels
-from kdkernels.kernels.runtime import tuning
+from kdkernels.kernels.runtime import interpreter, tuning
+from tools import inductor
 from tools.traffic import Traffic, count_traffic, without_launches
 
 from .cases import Case, Loss, step, suite
@@ -43,10 +45,47 @@ def _corner(x: torch.Tensor) -> torch.Tensor:
     return x if per_channel else x.detach()[index].requires_grad_(x.requires_grad)
 
 
+def _inductor(loss: Loss, layers: Any) -> inductor.Schedule:
+    each = len(layers[0])
+
+    def flat(*tensors: torch.Tensor) -> torch.Tensor:
+        return loss([tensors[k : k + each] for k in range(0, len(tensors), each)])
+
+    return inductor.inductor_traffic(flat, [x for layer in layers for x in layer])
+
+
+def _on_the_interpreter(case: Case) -> dict[str, float]:
+    batch, flops = case.subject.counted_batch, []
+    small = replace(case, most_elements=batch * max(math.prod(shape[1:]) for shape in case.sizes()))
+    loss, size = case.contenders("cpu")["ours functional"], small.map_bytes()
+
+    def dot(original: Any, replaced: Any, a: Any, b: Any, *rest: Any) -> Any:
+        parts = 3 if a.dtype.scalar.is_fp32() else 1
+        flops.append(2 * parts * a.data.size * b.data.shape[-1])
+        return original(replaced, a, b, *rest)
+
+    with tuning.force(tuning.Settings(multiprocessors=1, tile=2**15, few_samples=1)):
+        traffic = steady_traffic(loss, small.inputs("cpu"))
+        # This takes the operators that a compiled graph would call.
+        with (
+            mock.patch("torch.compiler.is_compiling", return_value=True),
+            kdkernels.backend("triton"),
+        ):
+            layers = small.inputs("cpu")
+            with count_traffic() as compiled, interpreter.wrapped(interpreter, "_dot", dot):
+                step(loss, layers)
+    return {
+        "maps": traffic.distinct_bytes / size,
+        "compiled_maps": compiled.distinct_bytes / size,
+        "cache_maps": traffic.bytes / size,
+        "gflop": sum(flops) * case.map_bytes() / size / 1e9,
+    }
+
+
 def count(case: Case) -> dict[str, Any]:
-    contenders, layers = case.contenders("meta"), case.inputs("meta")
-    ours, row = contenders["ours functional"], {}
-    for name, loss in (("ours", ours), ("eager", contenders["eager"])):
+    contenders, layers, size = case.contenders("meta"), case.inputs("meta"), case.map_bytes()
+    row: dict[str, Any] = {"case": case.name, "floor": case.subject.floor_maps, "map_bytes": size}
+    for name, loss in (("ours", contenders["ours functional"]), ("eager", contenders["eager"])):
         for _ in range(2):  # the first makes the table of guesses
             with (
                 count_traffic() as traffic,
@@ -54,16 +93,19 @@ def count(case: Case) -> dict[str, Any]:
             ):
                 step(loss, layers)
         row[name] = {
-            "maps": traffic.bytes / case.map_bytes(),
+            "maps": traffic.bytes / size,
             "launches": traffic.launches,
-            "peak_maps": traffic.peak_bytes / case.map_bytes(),
+            "peak_maps": traffic.peak_bytes / size,
         }
-    batch, reread = case.subject.counted_batch, case.subject.rereads
-    small = replace(case, most_elements=batch * max(math.prod(shape[1:]) for shape in case.sizes()))
-    with tuning.force(tuning.Settings(multiprocessors=1, tile=2**15)):
-        traffic = steady_traffic(ours, small.inputs("cpu"))
-    row["ours"]["maps"] = (traffic.distinct_bytes if reread else traffic.bytes) / small.map_bytes()
-    return {"case": case.name, "floor": case.subject.floor_maps, **row}
+    row["ours"] |= _on_the_interpreter(case)
+    for name, rival in (("inductor", "eager"), ("cublas", "bmm")):
+        if rival in contenders:
+            found = _inductor(contenders[rival], layers)
+            with FlopCounterMode(display=False) as flops:
+                step(contenders[rival], layers)
+            counts = found.bytes / size, found.kernels, flops.get_total_flops() / 1e9
+            row[name] = dict(zip(("maps", "launches", "gflop"), counts, strict=True))
+    return row
 
 
 def main() -> None:

@@ -18,8 +18,8 @@ class Comparison(NamedTuple):
     batch: int
     microseconds: float
     eager: float | None
-    compiled: float | None
-    best: float | None  # of all the alternatives
+    compiled: float | None  # both under torch.compile
+    best: float | None  # the best alternative against the better of ours
     graphs: float | None  # both under CUDA graphs
     slowest_interface: float | None  # against eager
     bandwidth: float | None  # the floor's bytes a second, as a share of a copy's
@@ -40,7 +40,7 @@ def read(path: Path) -> tuple[dict[str, Any], list[Comparison]]:
     return machine, [
         _compare(key, each, machine["copy_bytes_per_second"])
         for key, each in cases.items()
-        if any(name.startswith("ours") and not name.endswith("graph") for name in each)
+        if any(name.startswith("ours") and not name.endswith(("graph", "compile")) for name in each)
     ]
 
 
@@ -48,6 +48,7 @@ def _compare(key: tuple[str, str, int], rows: dict[str, Any], bandwidth: float) 
     times = {name: statistics.median(row["microseconds"]) for name, row in rows.items()}
     graphs = {name: times.pop(name) for name in list(times) if name.endswith("graph")}
     ours = {name: times.pop(name) for name in list(times) if name.startswith("ours")}
+    our_compiled = [ours.pop(name) for name in list(ours) if "compile" in name]
     first = "ours functional" if "ours functional" in ours else next(iter(ours))
     time = ours[first]
 
@@ -60,8 +61,11 @@ def _compare(key: tuple[str, str, int], rows: dict[str, Any], bandwidth: float) 
         *key,
         microseconds=time,
         eager=ratio(eager),
-        compiled=ratio([each for name, each in times.items() if "compile" in name]),
-        best=ratio(list(times.values())),
+        compiled=ratio(
+            [each for name, each in times.items() if "compile" in name],
+            min(our_compiled, default=None),
+        ),
+        best=ratio(list(times.values()), min([time, *our_compiled])),
         graphs=ratio(list(graphs.values()), our_graph),
         slowest_interface=ratio(eager, max(ours.values())),
         bandwidth=floor and floor / (time * 1e-6) / bandwidth,
@@ -85,22 +89,28 @@ def table(path: Path) -> str:
     machine, comparisons = read(path)
     losses = [each for each in comparisons if each.level == "loss"]
     means = [geometric_mean(losses, field) for field in Comparison._fields[4:9]]
-    rows = [*comparisons, ("loss", "geometric mean", None, None, *means)]
-    headers = (
-        *(
-            "level",
-            "case",
-            "batch",
-            "ours, µs",
-            "x eager",
-            "x compile",
-            "x best",
-            "x compile, graphs",
-        ),
-        *("slowest interface, x eager", "share of copy", "x less memory"),
-    )
-    formats = ("", "", "", ".0f", *[".2f"] * 5, ".0%", ".1f")
-    return f"{describe(machine)}\n\n{tabulate(rows, headers, tablefmt='github', floatfmt=formats)}"
+    rows = [
+        *comparisons,
+        *[("loss", "geometric mean", None, None, *means, None, None)] * bool(losses),
+    ]
+    columns = {
+        "level": "",
+        "case": "",
+        "batch": "",
+        "ours, µs": ".0f",
+        "x eager": ".2f",
+        "x compile": ".2f",
+        "x best": ".2f",
+        "x compile, as CUDA graphs": ".2f",
+        "slowest interface, x eager": ".2f",
+        "share of copy": ".0%",
+        "x less memory": ".1f",
+    }
+    filled = {
+        name: own for name, own in zip(columns, zip(*rows, strict=True), strict=False) if any(own)
+    }
+    formats = [columns[name] for name in filled]
+    return f"{describe(machine)}\n\n{tabulate(filled, 'keys', 'github', floatfmt=formats)}"
 
 
 def cold_table(path: Path) -> str:

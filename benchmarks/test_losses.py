@@ -20,12 +20,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             names += [f"{name} compile" for name in ("eager", "bmm") if name in names][
                 : 1 + (case.loss == "nst")
             ]
+            names.append("ours functional compile")
         if metafunc.config.getoption("warm"):
             names = [name for name in names if name == "ours functional" or "compile" in name]
         elif timing.DEVICE == "cuda":
-            names += [
-                f"{name} graph" for name in names if name == "ours functional" or "compile" in name
-            ]
+            rivals = [name for name in names if "compile" in name and "ours" not in name]
+            names += [f"{name} graph" for name in ("ours functional", *rivals)]
         found += [pytest.param(case, name, id=f"{case.name}: {name}") for name in names]
     metafunc.parametrize(("case", "contender"), found)
 

@@ -19,12 +19,14 @@ ON_GPU = DEVICE == "cuda"
 
 
 @pytest.fixture(autouse=True)
-def after_the_headline(pytestconfig: pytest.Config) -> None:
-    if pytestconfig.getoption("suite") == "headline":
+def only_in_whole_suites(pytestconfig: pytest.Config) -> None:
+    if pytestconfig.getoption("suite") in ("headline", "untuned"):
         pytest.skip("in the main suite")
 
 
-@pytest.mark.parametrize("contender", ["ours module", "ours compat", "eager", "eager compile"])
+@pytest.mark.parametrize(
+    "contender", ["ours module", "ours module compile", "ours compat", "eager", "eager compile"]
+)
 @pytest.mark.parametrize(("channels", "side"), [(256, 56), (2048, 7)])
 def test_vid_with_its_head(
     channels: int, side: int, contender: str, measure: Measure, pytestconfig: pytest.Config
@@ -45,9 +47,8 @@ def test_vid_with_its_head(
     def by_hand(student: Tensor, teacher: Tensor) -> Tensor:
         return formulas.vid(module.head(student), module.raw_var.view(-1, 1, 1), teacher)
 
-    loss = {"eager": by_hand, "eager compile": torch.compile(by_hand, dynamic=False)}.get(
-        contender, module
-    )
+    loss = module if contender.startswith("ours") else by_hand
+    loss = torch.compile(loss, dynamic=False) if "compile" in contender else loss
 
     def step() -> None:
         with steps.autocast():

@@ -114,7 +114,8 @@ class _Operators(TorchDispatchMode):
         for storage in fresh:
             self._allocate(storage.nbytes())
             weakref.finalize(storage, self._allocate, -storage.nbytes())
-        if (fresh or func._schema.is_mutable) and "empty" not in func.name():
+        unseen = "empty" in func.name() or "set_" in func.name() or func.namespace == "kdkernels"
+        if (fresh or func._schema.is_mutable) and not unseen:
             shapes_only = "_like" in func.name() or "new_" in func.name()
             moved = sum(
                 min(x.nbytes, x.untyped_storage().nbytes())

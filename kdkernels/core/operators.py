@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .loss import Loss
 
 _TAGS = (torch.Tag.needs_exact_strides,)
+_LIBRARY = torch.library.Library("kdkernels", "FRAGMENT")
 
 
 def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..., Any]]:
@@ -81,6 +82,17 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
 
     forward.register_autograd(backward, setup_context=save)
     return forward, gradients
+
+
+def opaque(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """For CPU code that looks at its values, which torch.compile cannot trace. It has no autograd.
+
+    `torch.library.custom_op` would take 20 µs more a call.
+    """
+    _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=_TAGS)
+    _LIBRARY.impl(name, function, "CPU")
+    torch.library.register_fake(f"kdkernels::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.kdkernels, name).default
 
 
 def _handle(scratch: Tensor, size: int) -> Tensor:

@@ -1,13 +1,14 @@
 """Attention transfer: where the features are strong (Zagoruyko and Komodakis, 2017)."""
 
-import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
 from ..core.maths import UNIT_FLOOR, matrices, mean, norm, unit, widest
-from ..core.portable import WithBackward, symmetric
+from ..core.operators import opaque
+from ..core.portable import WithBackward, laid_out_as, symmetric
 from . import products
 
 # Maps nearer than this leave float32 too few digits of their difference.
@@ -40,39 +41,65 @@ def formula(layer: Pair[Tensor], options: Options) -> Tensor:
     return mean(norm(student - teacher) if options.variant == "paper" else (student - teacher) ** 2)
 
 
-def _by_hand(student: Tensor, teacher: Tensor, options: Options) -> WithBackward[Tensor]:
-    """Its backward gives the slope in each position's sum of powers."""
+def _on_maps(
+    student: Tensor, teacher: Tensor, options: Options, guarded: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The loss, and its slope in each position's sum of powers."""
     (p, variant), samples = options, student.shape[0]
-    if p == 2:
-        own, theirs = (student * student).sum(1), (teacher * teacher).sum(1)
-    else:
-        own, theirs = _bases(student, variant).pow(p).sum(1), _bases(teacher, variant).pow(p).sum(1)
+    sums = [(x * x if p == 2 else _bases(x, variant).pow(p)).sum(1) for x in (student, teacher)]
+    maps = sums[0].reshape(samples, -1), sums[1].reshape(samples, -1)
     floor = floor_of(variant) * (student.shape[1] if variant == "code" else 1)
-    maps = own.reshape(samples, -1), theirs.reshape(samples, -1)
-    return products.unit_distance(*maps, floor, variant == "zoo", squared=variant != "paper")
+    value, slopes = products.unit_distance(
+        maps, floor, variant == "zoo", variant != "paper", guarded
+    )
+    return value, slopes(value.new_full((), p))
+
+
+def _in_float64(student: Tensor, teacher: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    value, slopes = _on_maps(widest(student), widest(teacher), options, guarded=True)
+    # The slopes of higher powers can leave float32's range.
+    return value.to(student.dtype), slopes.to(student.dtype) if options.p == 2 else slopes
+
+
+def _is_enough(value: Tensor, slopes: Tensor) -> bool:
+    return value.item() * slopes.shape[1] > _NEAR**2
+
+
+def _check(
+    value: Tensor, slopes: Tensor, student: Tensor, teacher: Tensor, variant: str
+) -> tuple[Tensor, Tensor]:
+    if _is_enough(value, slopes):
+        return value.clone(), slopes.clone()
+    value, again = _in_float64(student, teacher, Options(2, variant))
+    return value, laid_out_as(again, slopes)
+
+
+_checked = opaque(
+    "attention_check", _check, lambda x, y, *_: (torch.empty_like(x), torch.empty_like(y))
+)
 
 
 @symmetric
 def portable(layer: Pair[Tensor], options: Options) -> WithBackward[Tensor]:
-    """The maps are summed in float64, unless the host can see that float32 was enough."""
+    """The maps are summed in float64, unless a CPU finds that float32 was enough."""
     (student, teacher, _), (p, variant) = layer, options
     samples, _, *positions = student.shape
-    if enough := backends.host_can_read(student) and variant != "paper":
-        value, slopes_for = _by_hand(student, teacher, options)
-        enough = value.item() * math.prod(positions) > _NEAR**2
-    if not enough:
-        value, slopes_for = _by_hand(widest(student), widest(teacher), options)
-        value = value.to(student.dtype)
+    if variant != "paper" and backends.host_can_read(student):
+        value, slopes = _on_maps(student, teacher, options)
+        if not _is_enough(value, slopes):
+            value, slopes = _in_float64(student, teacher, options)
+    elif variant != "paper" and torch.compiler.is_compiling() and student.is_cpu and p == 2:
+        value, slopes = _checked(*_on_maps(student, teacher, options), student, teacher, variant)
+    else:
+        value, slopes = _in_float64(student, teacher, options)
 
     def backward(upstream: Tensor) -> Tensor:
-        slopes = slopes_for(upstream + upstream if p == 2 else upstream * p)
-        slopes = slopes.view(samples, 1, *positions)
+        factors = (slopes * upstream).view(samples, 1, *positions)
         if p == 2:
-            return student * (slopes if enough else slopes.to(student.dtype))
+            return student * factors
         powers = _bases(student.to(slopes.dtype), variant).pow(p - 1)
-        return ((powers * student.sign() if variant == "zoo" else powers) * slopes).to(
-            student.dtype
-        )
+        powers = powers * student.sign() if variant == "zoo" else powers
+        return (powers * factors).to(student.dtype)
 
     return value, backward
 

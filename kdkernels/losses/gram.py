@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, Pair, arguments
@@ -56,7 +57,9 @@ def _reciprocal(x: Tensor) -> Tensor:
 def _direct(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
     def unit_gram(rows: Tensor) -> tuple[Tensor, Tensor]:
         grams = products.product(rows, rows)
-        shrink = _reciprocal(grams.diagonal(0, 1, 2).amax(1)).view(-1, 1, 1)  # its largest entry
+        shrink = _reciprocal(grams.flatten(1)[:, :: rows.shape[1] + 1].amax(1)).view(
+            -1, 1, 1
+        )  # its largest entry
         scale = _reciprocal(products.sum_of_squares(grams.mul_(shrink)).sqrt_())
         return grams.mul_(scale), scale * shrink
 
@@ -73,7 +76,7 @@ def _direct(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
 
 
 def _thin(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
-    ss, tt, ts = products.column_products(student, teacher)
+    ss, tt, ts = products.column_products(student, teacher, torch.float64)
     first, second, cross = [products.sum_of_squares(x) for x in (ss, tt, ts)]
     both = _reciprocal((first * second).sqrt())
     cosine = (cross / (first * second).sqrt()).masked_fill_(both == 0, 0)

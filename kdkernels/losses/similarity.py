@@ -1,6 +1,5 @@
 """Similarity preservation: which samples of the batch resemble each other (Tung and Mori, 2019)."""
 
-import torch
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, arguments
@@ -28,11 +27,11 @@ def portable(layer: Pair[Tensor], options: NoOptions) -> WithBackward[Tensor]:
     last = [x.ndim > 2 and x.stride(1) == 1 for x in (layer.student, layer.teacher)]
     student = layer.student.movedim(1, -1) if last[0] else layer.student
     teacher = layer.teacher.movedim(1, -1) if last[1] else layer.teacher
-    distance, slopes_for = products.unit_distance(_gram(student), _gram(teacher), UNIT_FLOOR)
+    distance, slopes_for = products.unit_distance((_gram(student), _gram(teacher)), UNIT_FLOOR)
 
     def backward(upstream: Tensor) -> Tensor:
         slopes = slopes_for(upstream)
-        grad = torch.mm(slopes + slopes.T, _rows(student)).view(student.shape)
+        grad = products.multiply(slopes + slopes.T, _rows(student)).view(student.shape)
         return grad.movedim(-1, 1) if last[0] else grad
 
     return distance, backward

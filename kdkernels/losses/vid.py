@@ -80,11 +80,9 @@ def _by_hand(inputs: list[Tensor], layer: Inputs[Any], options: Options, needs: 
         layer.weight,
         options,
     )
-    checked = not raw and backends.host_can_read(stored)  # so it has no negative entry
-    if raw:
-        var, slope = _softplus(stored, floor)
-    else:
-        var, slope = stored.clamp(min=floor) if checked else variance(stored, raw, floor), None
+    var, slope = _softplus(stored, floor) if raw else (stored.clamp(min=floor), None)
+    if not (raw or backends.host_can_read(stored)):  # or else it has been checked
+        var.masked_fill_(stored < 0, math.nan)
     difference, count = mean - target, target.numel()
     summed = weight is None and reduction != "none"
     repeats, scale = (
@@ -92,10 +90,10 @@ def _by_hand(inputs: list[Tensor], layer: Inputs[Any], options: Options, needs: 
         0.5 / count if reduction == "mean" else 0.5,
     )
     ratios = difference * difference
-    ratios = (ratios.sum_to_size(var.shape) if repeats > 1 else ratios).div_(var)
-    logs = var.log().add_(constant) if constant else var.log()
+    logs, inverse = var.log().add_(constant) if constant else var.log(), var.reciprocal_()
+    ratios = (ratios.sum_to_size(var.shape) if repeats > 1 else ratios).mul_(inverse)
     if summed:
-        value = ratios.sum().add_(logs.sum(), alpha=repeats).mul_(scale)
+        value = torch.add(ratios, logs, alpha=repeats).sum().mul_(scale)
     else:
         if weight is not None:
             weight = weight.to(var.dtype)
@@ -106,7 +104,7 @@ def _by_hand(inputs: list[Tensor], layer: Inputs[Any], options: Options, needs: 
 
     def backward(upstream: Tensor) -> Any:
         _, var_needed, target_needed, _ = needs
-        factor = (upstream * (2 * scale)) / var
+        factor = inverse * (upstream * (2 * scale))
         d_var: Any = None
         d_mean = difference.mul_(factor)
         if var_needed or layer.var is None:

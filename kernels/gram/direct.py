@@ -61,7 +61,10 @@ def multiply_back(
     product = tl.zeros((plan.output.ROWS, plan.output.COLS), work.scratch.dtype.element_ty)
     for step in range(tl.cdiv(plan.operands.student.size[0], plan.operands.STEP)):
         inner = span(step, plan.operands.STEP, plan.operands.INDEX)
-        left = g.load_square(start, rows, inner, plan.saved.side)
+        if plan.output.TRANSPOSED:
+            left = g.load_square(start, inner, rows, plan.saved.side).T
+        else:
+            left = g.load_square(start, rows, inner, plan.saved.side)
         if plan.operands.student.factors is not None and plan.operands.student.factors.LATE:
             left *= g.factors_at(inner, sample, plan.operands.student, work)[None, :]
         right = g.features(features, plan.operands.student, (sample, inner, cols), work)

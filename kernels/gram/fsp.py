@@ -1,6 +1,6 @@
 """The flow of solution procedure: the direct form, with the next layer as each right factor.
 
-E is then a rectangle. Its transpose is kept as a second multiplier, for the next layer's gradient.
+E is then a rectangle. The next layer's gradient multiplies by its transpose.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from kdkernels.losses.fsp import Inputs
 
 from ..runtime import symmetric
 from ..runtime.layout import Layout
-from ..runtime.packing import Aligned, Work
+from ..runtime.packing import Work
 from ..runtime.planning import LayerPlan, Request
 from ..runtime.symmetric import Outputs
 from ..runtime.totals import Total
@@ -84,18 +84,20 @@ class Call(symmetric.Symmetric[NoOptions]):
         )
         squares = first.squares(False, width)
         adding = first.adding(squares)
-        saved = first.saved(adding.tiles, adding.tiles, scale, False, 2 * any(grads))
+        saved = first.saved(adding.tiles, adding.tiles, scale, False, int(any(grads)))
         plan = _Forward(first.operands(width), second.operands(width), squares, saved)
         forward = [first.task(multiply, squares.tiles * max(squares.splits, 1), plan)]
         if squares.splits:
             added = Plan(squares=adding, saved=saved)
             forward.append(first.task(direct.add_parts, adding.tiles, added))
 
-        each = saved.side**2 * saved.DTYPE.primitive_bitwidth // 8 // request.dtype.itemsize
-        transposed = saved._replace(multipliers=Aligned(saved.multipliers + each))
         plans = (
             Plan(plan.next, saved=saved, output=first.output(2 * scale, width)),
-            Plan(plan.operands, saved=transposed, output=second.output(2 * scale, width)),
+            Plan(
+                plan.operands,
+                saved=saved,
+                output=second.output(2 * scale, width)._replace(TRANSPOSED=True),
+            ),
         )
         tiles = [own.output.tiles * bool(grad) for own, grad in zip(plans, grads, strict=True)]
         backward = first.task(gradient, sum(tiles), _Backward(*plans, first.samples * tiles[0]))

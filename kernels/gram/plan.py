@@ -192,7 +192,10 @@ class Engine:
         short = operands if self.run or not self.thin else self.operands(width, 32)
         if self.thin:
             keep = self.dtype == torch.bfloat16 and self.samples < settings.few_samples
-            operands = short if keep and squares.tiles > 1 else operands
+            # A second product, or a run's gathers, take the registers of a longer step.
+            before_hopper = settings.shared_bytes < 200 * 1024  # its operands sit in registers
+            if (self.run and before_hopper) or (keep and squares.tiles > 1):
+                operands = self.operands(width, 32, self.run)
             operands = operands._replace(KEEP_ROUNDING=keep, ONE_TILE=squares.tiles == 1)
 
         forward: list[Task | None] = []

@@ -82,6 +82,7 @@ class Output(NamedTuple):
     ROWS: int
     COLS: int
     PROJECT: bool  # turn the gradient of the unit columns into that of the features
+    TRANSPOSED: bool = False  # multiply by Eᵀ, where E is a rectangle
 
 
 class Plan(NamedTuple):

@@ -146,20 +146,13 @@ def _store_apart(pointers: tl.tensor, tile: tl.tensor, mask: tl.tensor) -> None:
 def store_square(
     start: tl.tensor, place: Place, tile: tl.tensor, mirror: tl.tensor, squares: Squares
 ) -> None:
-    """Store tile (i, j), and the transpose of `mirror`, if given, as tile (j, i).
-
-    A rectangle's transpose is the matrix after it.
-    """
+    """Store tile (i, j), and the transpose of `mirror`, if given, as tile (j, i)."""
     rows, cols = spans(place, squares)
     down, across, side = rows[:, None], cols[None, :], tl.cast(squares.side, squares.INDEX)
     inside = (down < side) & (across < side)
     _store_apart(start + down * side + across, tile, inside)
-    if mirror is not None:
-        if squares.down is None:
-            inside &= place.mirrored
-        else:
-            start += squares.side * squares.side
-        _store_apart(start + across * side + down, mirror, inside)
+    if mirror is not None and squares.down is None:
+        _store_apart(start + across * side + down, mirror, inside & place.mirrored)
 
 
 @triton.jit

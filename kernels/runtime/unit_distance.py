@@ -54,7 +54,7 @@ def _add_splits(vector: tl.tensor, source: Source, length: tl.tensor) -> tl.tens
                 split = vector + tl.cast(first + k, tl.int64) * source.split_stride
                 sums += tl.load(split + index, mask=inside, other=0.0)
         stored = sums.to(vector.dtype.element_ty)
-        tl.store(vector + index, stored, mask=index < length)
+        tl.store(vector + index, stored, mask=(index < length) & (source.splits > 1))
         squares += (stored * shrink) * (stored * shrink)
     return tl.sqrt(tl.sum(squares)) / shrink
 

@@ -12,6 +12,7 @@ from benchmarks.counted import steady_traffic
 from kdkernels import functional
 from kdkernels.kernels.runtime import launch, tuning
 from tests.support import LAYOUTS, assert_same_bits, learned, signed
+from tools.inductor import inductor_traffic
 from tools.traffic import count_traffic, without_launches
 
 pytestmark = pytest.mark.interpreter
@@ -92,6 +93,13 @@ def test_the_losses_with_two_passes(loss, shape, most):
     layers = [(learned(signed(*shape, dtype=torch.bfloat16)), signed(*shape, dtype=torch.bfloat16))]
     with tuning.force(tuning.Settings(multiprocessors=1)):
         assert maps(steady_traffic(ours(loss), layers).distinct_bytes, layers) <= most
+
+
+def test_inductor_traffic_is_read_without_a_gpu():
+    """Forward reads three maps. Backward reads them again, and writes two."""
+    case = Case("vid-element", "stage2")
+    found = inductor_traffic(case.subject.formula, case.inputs("meta")[0])
+    assert found.bytes / case.map_bytes() == pytest.approx(8, abs=0.01)
 
 
 @pytest.mark.parametrize(
