@@ -15,7 +15,18 @@ from kdkernels.losses.kd.portable import NEAR
 from ..runtime import maths, one_pass, tiles
 from ..runtime.packing import Work
 from .records import FORWARD, MIXED, REVERSE, Plan, Tensors, Views
-from .rows import Softmaxes, Tile, along_rows, expm1, lane_sum, load, remainder, row_sum, softmaxes
+from .rows import (
+    Softmaxes,
+    Tile,
+    along_rows,
+    difference,
+    expm1,
+    lane_sum,
+    load,
+    remainder,
+    row_sum,
+    softmaxes,
+)
 
 _NEAR = tl.constexpr(NEAR)
 
@@ -55,7 +66,7 @@ def _compare(tile: Tile, row: Row, plan: Plan) -> tuple[Side, Side, tl.tensor]:
     norms, rate = row.norms, row.norms.inv_temperature
     r = maths.exp(tile.student - norms.student_max, rate) * (1 / norms.student_sum)
     q = maths.exp(tile.teacher - norms.teacher_max, rate) * (1 / norms.teacher_sum)
-    gap = tile.student - tile.teacher - (norms.student_max - norms.teacher_max)
+    gap = difference(tile, norms.student_max - norms.teacher_max, plan)
     u = tl.fma(gap, rate, -norms.log_ratio)
     if plan.DIVERGENCE != MIXED:
         return _side(r, q - r, -u), _side(q, r - q, u), u

@@ -56,6 +56,18 @@ def expm1(u: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def difference(tile: Tile, offset: tl.tensor, plan: Plan) -> tl.tensor:
+    """student - teacher - offset. In float32, what the first subtraction rounds off is put back."""
+    plain = tile.student - tile.teacher
+    if plan.REFINE:
+        part = plain - tile.student
+        rounding = (tile.student - (plain - part)) - (tile.teacher + part)
+        return plain - offset + tl.where(rounding == rounding, rounding, 0.0)
+    else:
+        return plain - offset
+
+
+@triton.jit
 def load(window: tl.tuple, origin: tl.tensor, weight: tl.tensor, views: Views, x: Inputs) -> Tile:
     """A row of weight 0 comes back as -inf, unread unless that would narrow the loads."""
     live = weight != 0
@@ -153,7 +165,7 @@ def _add(
     s_max, s_top = _raise_max(sums.student_max, tile.student, views)
     t_max, t_top = _raise_max(sums.teacher_max, tile.teacher, views)
     sums, q = _below(sums, s_max, t_max, rate), maths.exp(tile.teacher - t_top, rate)
-    growth = q * expm1((tile.student - tile.teacher - (s_top - t_top)) * rate)
+    growth = q * expm1(difference(tile, s_top - t_top, plan) * rate)
     # The compiler drops the sums that nothing goes on to use.
     return Sums(
         s_max,

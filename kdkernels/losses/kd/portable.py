@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # The Taylor series of (exp(u) - 1 - u) / u**2. Below NEAR, 6 terms fill float32 and 14 float64.
 NEAR, SERIES = 0.5, tuple(1 / math.factorial(k) for k in range(2, 16))
+_FEW = 2**14  # logits, for which a look ahead costs more than it can save
 
 
 class _Compared(NamedTuple):
@@ -29,10 +30,22 @@ class _Compared(NamedTuple):
 
 def _exact_ratio(logits: Sequence[Tensor], rate: Any, tops: Any, peaks: Any) -> Tensor:
     """v, from each side's largest logits and largest probabilities."""
-    v = logits[1] - logits[0]
+    student, teacher = logits
+    v = teacher - student
+    part = v - teacher  # an offset between the models rounds v, and this finds by how much
+    rounding = (teacher - (v - part)).sub_(student + part).nan_to_num_(0)
     if not (backends.host_can_read(v) and math.isfinite(v.sum())):
-        v.masked_fill_(logits[0] == logits[1], 0)  # for a class that is -inf on both sides
-    return v.sub_(tops[1] - tops[0]).mul_(rate).add_((peaks[1] / peaks[0]).log_())
+        v.masked_fill_(student == teacher, 0)  # for a class that is -inf on both sides
+    return v.sub_(tops[1] - tops[0]).add_(rounding).mul_(rate).add_((peaks[1] / peaks[0]).log_())
+
+
+def _all_near(logits: Sequence[Tensor], q: Tensor, rate: float, dim: int) -> Tensor | None:
+    """v but for a constant in each row, if the logits differ so little that it needs no r."""
+    v = logits[1] - logits[0]
+    low, high = [each.item() * rate for each in torch.aminmax(v)]
+    if not low <= 0 <= high < low + NEAR:
+        return None
+    return torch.add((v * q).sum(dim, keepdim=True).mul_(-rate), v, alpha=rate, out=v)
 
 
 def _guarded(logits: Sequence[Tensor], rate: Any, weight: Tensor | None, dim: int) -> _Compared:
@@ -83,8 +96,9 @@ def _divergence(
     rows, gap = _kl(q, gap, v, dim, series) if series or not beta else (q, gap)
     if series:  # the gaps should sum to 0. What they sum to is the error of the two normalisers
         drift = gap.sum(dim, keepdim=True)
-        rows = rows.addcmul_(drift, drift, value=-0.5).clamp_(min=0)
-        gap, v = gap.addcmul_(q, drift, value=-1), v + drift if beta else v
+        excess = drift.log1p()
+        rows = rows.add_(excess - drift).clamp_(min=0)
+        gap, v = gap.addcmul_(q, drift, value=-1).mul_(1 / (1 + drift)), v + excess if beta else v
     if not beta:
         return rows, lambda factor: (
             (gap if series else _centred(gap, q, dim)).mul_(factor) if needs[0] else None,
@@ -115,8 +129,10 @@ def _rows(
         return rows, lambda factor: mirrored(factor)[::-1]
     (student, teacher), dim, typical = logits, options.dim, math.nan
     if backends.host_can_read(student):
-        r = (student if rate == 1 else student * rate).softmax(dim)
         q = (teacher if rate == 1 else teacher * rate).softmax(dim)
+        if q.numel() > _FEW and (near := _all_near(logits, q, float(rate), dim)) is not None:
+            return _divergence(_Compared(q, near, near), options, needs, series=True)
+        r = (student if rate == 1 else student * rate).softmax(dim)
         v = (q / r).log_().nan_to_num_(0, math.inf, -80)
         gap = r.sub_(q)
         rows, backward = _divergence(_Compared(q, gap, v), options, needs, series=False)

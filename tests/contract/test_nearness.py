@@ -1,0 +1,69 @@
+"""The losses choose their form by how near the student is. Each choice is accurate."""
+
+import pytest
+import torch
+
+import kdkernels
+from kdkernels import functional, reference
+from tests.support import DEVICE, assert_accurate, assert_near, features, learned, signed
+from tools.traffic import count_traffic
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+@pytest.mark.parametrize("noise", [3, 0.3, 0.03, 1e-3])
+@pytest.mark.parametrize("trouble", ["none", "offset", "absent", "outlier", "rows"])
+def test_kd_from_far_to_near(beta, noise, trouble, backend):
+    teacher, mask = signed(12, 1400) * 3, signed(12) > -0.5
+    student = teacher + noise * signed(12, 1400) + 5 * (trouble == "offset")
+    if trouble == "absent":
+        student[:, :40] = teacher[:, :40] = -torch.inf
+    if trouble == "outlier":
+        student[:, 0], teacher[:, 0] = -70, -90
+    if trouble == "rows":
+        student[~mask] = torch.nan
+    assert_accurate("kd_loss", learned(student), learned(teacher), 2, beta=beta, weight=mask)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only a CPU looks")
+@pytest.mark.parametrize("noise", [1, 0.01])
+def test_masked_kd_takes_few_copies_of_the_logits(noise):
+    teacher, mask = signed(16, 2000), signed(16) > 0
+    student = learned(teacher + noise * signed(16, 2000))
+    with count_traffic() as traffic:
+        functional.kd_loss(student, teacher, weight=mask).backward()
+    assert traffic.peak_bytes / student.nbytes < (4.1 if noise == 1 else 6.1)
+
+
+@pytest.mark.parametrize("name", ["gram_loss", "nst_loss", "patch_gram_loss"])
+@pytest.mark.parametrize("shape", [(2, 8, 20, 20), (2, 400, 2, 4), (2, 70, 8, 9)])
+@pytest.mark.parametrize("gap", [0.3, 0.03, 3e-3])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_grams_from_far_to_near(name, shape, gap, shuffled, backend):
+    """With the summed axis shuffled, the Grams agree while the features do not."""
+    teacher = features(*shape)
+    student = teacher * (1 + gap * signed(*shape))
+    student = student.flip(3 if name == "gram_loss" else 1) if shuffled else student
+    distance = gap / max(shape[1], shape[2] * shape[3]) ** 0.5
+    assert_accurate(name, learned(student), teacher, distance=distance)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "bound"),
+    [("attention_transfer_loss", (2, 16, 6, 6), 1e-5), ("nst_loss", (2, 40, 64, 64), 2e-3)],
+)
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
+)
+def test_a_compiled_graph_looks_too(name, shape, bound, backend):
+    torch.compiler.reset()
+    compiled, teacher = (
+        torch.compile(getattr(functional, name), fullgraph=True, backend=backend),
+        features(*shape),
+    )
+    for gap in (1, 1e-3):
+        student = learned(teacher * (1 + gap * signed(*shape)))
+        wide = learned(student.double())
+        with kdkernels.backend("torch"):
+            got, want = compiled(student, teacher), getattr(reference, name)(wide, teacher.double())
+        assert_near(got, want, bound)
+        assert_near(torch.autograd.grad(got, student), torch.autograd.grad(want, wide), bound)
