@@ -52,15 +52,15 @@ LOGITS: dict[str, list[Shape]] = {
 }
 # No setting was chosen with these in view.
 UNTUNED = "2x40x11x19", "5x72x25x9", "100x320x13x17", "20x777", "300x5003"
-HEADLINE = [
-    "vid-element resnet50",
-    "vid-channel resnet50",
-    "gram stage1",
-    "gram stage4",
-    "gram-attention resnet50",
-    "kd 256x1000",
-    "attention resnet50",
-]
+HEADLINE = {
+    "vid-element resnet50": "VID, a variance per element",
+    "vid-channel resnet50": "VID, a variance per channel",
+    "gram stage1": "Gram, 256 x 56 x 56",
+    "gram stage4": "Gram, 2048 x 7 x 7",
+    "gram-attention resnet50": "Gram attention",
+    "kd 256x1000": "logit KD, 1,000 classes",
+    "attention resnet50": "attention transfer",
+}
 
 
 def _on_columns(loss: Callable[..., Any]) -> Loss:

@@ -54,10 +54,8 @@ def main() -> None:
     for loss in SUBJECTS:
         if loss != "fsp":
             case = Case(loss, "64x100" if loss == "kd" else "resnet34", most_elements=0)
-            stubbed, found = (
-                microseconds(case, without_launches()),
-                microseconds(case, emulate(execute=False)),
-            )
+            stubbed = microseconds(case, without_launches())
+            found = microseconds(case, emulate(execute=False))
             rows.append((loss, len(case.sizes()), *stubbed, *found, planning(case)))
     headers = (
         "loss",

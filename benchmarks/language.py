@@ -35,7 +35,8 @@ class Case(NamedTuple):
     masked: float = 0.0
 
 
-CASES = [Case(), Case(beta=0.5), Case(beta=1.0), Case(masked=0.6)]
+_FEWER = 8192 if ON_GPU else 256
+CASES = [Case(), Case(masked=0.6), Case(_FEWER, beta=0.5), Case(_FEWER, beta=1.0)]
 
 
 def ours(

@@ -7,17 +7,28 @@ import argparse
 import json
 import re
 import shutil
+import statistics
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from tabulate import tabulate
 
-from . import ledger, report, timing, validate
+from . import language, ledger, report, timing, validate
 from .cases import HEADLINE
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
+SIDES = {"eager": "eager", "inductor": "torch.compile", "ours": "kdkernels"}
+STEPS = {
+    "vid": "ResNet-50 to 18, VID",
+    "vid-factor": "the same, with `VariationalFactor` heads",
+    "gram-attention": "the same, Gram attention",
+    "causal-lm": "GPT-2 to DistilGPT-2",
+}
+# An H100's bytes and flops a second, as assumed for the estimates.
+MEMORY, CACHE, TENSOR_CORES = 3e12, 5.5e12, 650e12
 
 
 def _counted() -> dict[str, dict]:
@@ -25,34 +36,97 @@ def _counted() -> dict[str, dict]:
     return {row["case"].removesuffix(" bfloat16"): row for row in rows}
 
 
+def _table(headers: Sequence[str], rows: Sequence[Sequence[object]], digits: int = 2) -> str:
+    return tabulate(rows, headers, tablefmt="github", floatfmt=f".{digits}f")
+
+
 def _headline() -> str:
     counted = _counted()
     timed = {each.case: each for each in report.read(RESULTS / "cpu-main.jsonl")[1]}
     rows = []
-    for case in HEADLINE:
-        cpu = timed[f"{case} float32"]
-        rows.append(
-            (
-                case,
-                counted[case]["eager"]["maps"],
-                counted[case]["ours"]["maps"],
-                cpu.eager,
-                cpu.compiled,
-            )
+    for case, words in HEADLINE.items():
+        maps, cpu = [counted[case][side]["maps"] for side in SIDES], timed[f"{case} float32"]
+        rows.append((words, *maps, f"{cpu.eager:.1f}x", f"{cpu.compiled:.1f}x"))
+    maps_moved = [f"maps, {name}" for name in SIDES.values()]
+    return _table(("loss", *maps_moved, "CPU speed, eager", "CPU speed, compiled"), rows, 1)
+
+
+def _gains() -> str:
+    path, rows = RESULTS / "cpu-steps.jsonl", []
+    found = {(x["case"].split(",")[0], x["contender"]): x for x in report.rows(path)[1:]}
+    for recipe, words in STEPS.items():
+        sides = [found[recipe, name] for name in ("eager", "eager compile", "ours Distiller")]
+        times = [statistics.median(each["microseconds"]) / 1e6 for each in sides]
+        rows.append((words, *[sides[k]["peak_bytes"] / 2**30 for k in (0, 2)], *times))
+    memory = "GiB by hand", "GiB with kdkernels"
+    return _table(("step", *memory, "seconds by hand", "by hand, compiled", "with kdkernels"), rows)
+
+
+def _counted_steps(name: str) -> str:
+    rows = []
+    for row in json.loads((RESULTS / name).read_text()):
+        alone, sides = row["alone"]["gib"], (row["by hand"], row["ours"])
+        added, flops = (
+            [x["gib"] - alone for x in sides],
+            [x["gflop"] for x in sides if "gflop" in x],
         )
-    headers = "case", "maps moved, eager", "maps moved, kernels", "CPU, x eager", "CPU, x compile"
-    return tabulate(rows, headers, tablefmt="github", floatfmt=".1f")
+        rows.append((row["recipe"], row["batch"], alone, *added, *flops))
+    headers = "recipe", "batch", "GiB, student alone", "GiB added by hand", "GiB added by ours"
+    return _table((*headers, "GFLOP by hand", "GFLOP, ours")[: len(rows[0])], rows)
 
 
-def _counted_table() -> str:
-    fields = {"maps": "maps", "launches": "launches", "peak_maps": "peak maps"}
-    sides = [(field, side) for field in fields for side in ("ours", "eager")]
+def _slices() -> str:
     rows = [
-        (case, row["floor"], *(row[side][field] for field, side in sides))
-        for case, row in _counted().items()
+        (
+            x["case"],
+            x["slice_mib"],
+            statistics.median(x["microseconds"]) / 1e6,
+            x["peak_bytes"] / 2**30,
+        )
+        for x in report.rows(RESULTS / "cpu-slices.jsonl")[1:]
     ]
-    headers = "case", "floor", *(f"{fields[field]}, {side}" for field, side in sides)
-    return tabulate(rows, headers, tablefmt="github", floatfmt=".2f")
+    rows = [(case, "whole" if size > 2**16 else size, *rest) for case, size, *rest in rows]
+    return _table(("recipe", "MiB a slice", "seconds", "GiB"), rows)
+
+
+def _traffic() -> str:
+    rows = [
+        (case, x["floor"], *[x[side]["maps"] for side in SIDES], x["ours"]["compiled_maps"])
+        for case, x in _counted().items()
+    ]
+    return _table(("case", "floor", *SIDES.values(), "kdkernels, compiled"), rows)
+
+
+def _launches() -> str:
+    rows = [
+        (
+            case,
+            *[x[side]["launches"] for side in SIDES],
+            x["eager"]["peak_maps"],
+            x["ours"]["peak_maps"],
+        )
+        for case, x in _counted().items()
+    ]
+    launches = [f"launches, {name}" for name in SIDES.values()]
+    return _table(("case", *launches, "peak maps, eager", "peak maps, kdkernels"), rows)
+
+
+def _products() -> str:
+    def least_microseconds(side: dict[str, float], map_bytes: int) -> int:
+        moved = max(side["maps"] / MEMORY, side.get("cache_maps", 0) / CACHE) * map_bytes
+        return round(1e6 * max(moved, side["gflop"] * 1e9 / TENSOR_CORES))
+
+    rows = []
+    for case, x in _counted().items():
+        ours, size = x["ours"], x["map_bytes"]
+        rival = x.get("cublas", x["inductor"])
+        if ours["gflop"]:
+            own = ours["maps"], ours["cache_maps"], ours["gflop"], least_microseconds(ours, size)
+            rows.append(
+                (case, *own, rival["maps"], rival["gflop"], least_microseconds(rival, size))
+            )
+    own_headers = "maps", "maps asked of L2", "GFLOP", "µs at least"
+    return _table(("case", *own_headers, "rival's maps", "its GFLOP", "its µs at least"), rows, 1)
 
 
 def _wide_summary() -> str:
@@ -60,22 +134,14 @@ def _wide_summary() -> str:
     groups: dict[str, list[report.Comparison]] = {}
     for each in comparisons:
         if each.slowest_interface:
-            name = each.case.split()[0] if each.level == "loss" else each.level
-            groups.setdefault(name, []).append(each)
+            groups.setdefault(each.case.split()[0], []).append(each)
     rows = []
     for name, group in groups.items():
         worst = min(group, key=lambda each: each.slowest_interface or 0)
-        rows.append(
-            (
-                name,
-                len(group),
-                report.geometric_mean(group, "eager"),
-                worst.slowest_interface,
-                worst.case,
-            )
-        )
-    headers = "loss or level", "cases", "x eager, geometric mean", "worst interface", "in the case"
-    return f"{report.describe(machine)}\n\n{tabulate(rows, headers, 'github', floatfmt='.2f')}"
+        mean = report.geometric_mean(group, "eager")
+        rows.append((name, len(group), mean, worst.slowest_interface, worst.case))
+    headers = "loss", "cases", "x eager, geometric mean", "worst interface", "in the case"
+    return f"{report.describe(machine)}\n\n{_table(headers, rows)}"
 
 
 def keep(run: Path) -> None:
@@ -129,7 +195,16 @@ def filled(page: Path) -> str:
     blocks = {
         "headline": _headline,
         "hardware": lambda: report.describe(report.read(RESULTS / "cpu-main.jsonl")[0]),
-        "counted": _counted_table,
+        "gains": _gains,
+        "counted-steps": lambda: _counted_steps("counted-steps.json"),
+        "resident": lambda: _counted_steps("cpu-resident.json"),
+        "cpu-steps": lambda: report.table(RESULTS / "cpu-steps.jsonl"),
+        "slices": _slices,
+        "language": lambda: language.table(RESULTS / "cpu-language.jsonl"),
+        "traffic": _traffic,
+        "launches": _launches,
+        "products": _products,
+        "cpu-untuned": lambda: report.table(RESULTS / "cpu-untuned.jsonl"),
         "cpu-main": lambda: report.table(RESULTS / "cpu-main.jsonl"),
         "cpu-wide": _wide_summary,
         "gpu-status": _gpu_status,
@@ -148,22 +223,15 @@ def filled(page: Path) -> str:
 def chart(path: Path) -> None:
     from matplotlib.figure import Figure  # the tables alone do not need it
 
-    counted, figure = _counted(), Figure((7, 3.2), dpi=110, layout="constrained")
+    counted, figure = _counted(), Figure((8, 4.2), dpi=110, layout="constrained")
     axes = figure.subplots()
-    for shift, side, label, colour in (
-        (-0.2, "eager", "eager PyTorch", "#aaa"),
-        (0.2, "ours", "kdkernels", "#1f6fb2"),
-    ):
+    colours = "#bbb", "#e08a2e", "#1f6fb2"
+    for shift, colour, (side, label) in zip((-0.28, 0, 0.28), colours, SIDES.items(), strict=True):
         places = [k + shift for k in range(len(HEADLINE))]
-        bars = axes.barh(
-            places,
-            [counted[case][side]["maps"] for case in HEADLINE],
-            0.4,
-            label=label,
-            color=colour,
-        )
+        maps = [counted[case][side]["maps"] for case in HEADLINE]
+        bars = axes.barh(places, maps, 0.28, label=label, color=colour)
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
-    axes.set_yticks(range(len(HEADLINE)), HEADLINE)
+    axes.set_yticks(range(len(HEADLINE)), list(HEADLINE.values()))
     axes.set(
         xscale="log",
         xlim=(1, 1500),

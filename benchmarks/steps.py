@@ -1,4 +1,4 @@
-"""Whole training steps, ResNet-50 to ResNet-18 on four stages: ours, and as written by hand."""
+"""Whole training steps, ours and by hand: ResNet-50 to ResNet-18, and GPT-2 to DistilGPT-2."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ from tools import peer_formulas as formulas
 
 from .timing import DEVICE, Step
 
-SIZE = (256, 224) if DEVICE == "cuda" else (32, 112)  # the batch, and an image's side
+SIZE = (256, 224) if DEVICE == "cuda" else (16, 224)  # the batch, and an image's side
+TOKENS = (8, 1024) if DEVICE == "cuda" else (4, 256)
 STAGES = ["layer1", "layer2", "layer3", "layer4"]
 CHANNELS = [(64, 256), (128, 512), (256, 1024), (512, 2048)]
 
@@ -144,13 +145,43 @@ def build(
     return distiller, lambda module: module(images, labels=labels, **extra).loss
 
 
+class LanguageByHand(nn.Module):
+    def __init__(self, teacher: nn.Module, student: nn.Module) -> None:
+        super().__init__()
+        self.teacher, self.student = teacher.requires_grad_(False).eval(), student
+
+    def forward(self, ids: Tensor) -> Tensor:
+        with torch.no_grad():
+            targets = self.teacher(ids, use_cache=False).logits[:, :-1].flatten(0, 1)
+        logits = self.student(ids, use_cache=False).logits[:, :-1].flatten(0, 1)
+        return formulas.kd(logits, targets, 2.0) + F.cross_entropy(logits, ids[:, 1:].flatten())
+
+
+def _language(ours: bool, batch: int, length: int) -> tuple[nn.Module, Callable[..., Tensor]]:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    made: Any = [GPT2LMHeadModel(GPT2Config(n_layer=layers)) for layers in (12, 6)]
+    teacher, student = [each.to(DEVICE) for each in made]
+    ids = torch.randint(50257, (batch, length), device=DEVICE)
+    if not ours:
+        return LanguageByHand(teacher, student), lambda module: module(ids)
+    term = terms.CausalLM(2.0, ce_weight=1.0)
+    distiller = Distiller(teacher, student, example_inputs=ids[:1, :8], terms={"lm": term})
+    return distiller, lambda module: module(ids, labels=ids).loss
+
+
 def autocast() -> torch.autocast:
     return torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda")
 
 
 def training_step(name: str, ours: bool, compiled: bool, batch: int, side: int) -> Step:
-    images = torch.randn(batch, side, side, 3, device=DEVICE).movedim(3, 1)
-    module, loss = build(name, ours, images, torch.randint(1000, (batch,), device=DEVICE))
+    """For `"causal-lm"`, `side` is the number of tokens."""
+    if name == "causal-lm":
+        module, loss = _language(ours, batch, side)
+    else:
+        images = torch.randn(batch, side, side, 3, device=DEVICE).movedim(3, 1)
+        module, loss = build(name, ours, images, torch.randint(1000, (batch,), device=DEVICE))
     optimizer = torch.optim.SGD([x for x in module.parameters() if x.requires_grad], 1e-6, 0.9)
     torch.compiler.reset()
     called: Any = torch.compile(module, dynamic=False) if compiled else module

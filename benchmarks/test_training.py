@@ -63,18 +63,22 @@ def test_vid_with_its_head(
 @pytest.mark.parametrize(
     "contender", ["ours Distiller", "ours Distiller compile", "eager", "eager compile"]
 )
-@pytest.mark.parametrize("recipe", steps.RECIPES)
+@pytest.mark.parametrize("recipe", [*steps.RECIPES, "causal-lm"])
 def test_training_step(
     recipe: str, contender: str, measure: Measure, pytestconfig: pytest.Config
 ) -> None:
     size = pytestconfig.getoption("suite")
-    if recipe not in steps.MAIN and size != "wide":
+    if recipe not in (*steps.MAIN, "causal-lm") and size != "wide":
         pytest.skip("in the wide suite")
     if "compile" in contender and not pytestconfig.getoption("compile_steps"):
         pytest.skip("needs --compile-steps")
-    pytest.importorskip("torchvision")
-    batch, side = (2, 32) if size == "tiny" else steps.SIZE
+    language = recipe == "causal-lm"
+    if language and size == "tiny":
+        pytest.skip("its models are not tiny")
+    pytest.importorskip("transformers" if language else "torchvision")
+    batch, side = (2, 32) if size == "tiny" else steps.TOKENS if language else steps.SIZE
+    case = f"{recipe}, {side} {'tokens' if language else 'px'}"
     step = steps.training_step(
         recipe, contender.startswith("ours"), "compile" in contender, batch, side
     )
-    measure([step], level="step", case=f"{recipe}, {side} px", batch=batch, contender=contender)
+    measure([step], level="step", case=case, batch=batch, contender=contender)

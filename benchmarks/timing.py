@@ -47,7 +47,7 @@ def round_of(steps: Sequence[Step], graph: bool = False) -> Step:
         with torch.cuda.graph(captured, stream=stream):
             run()
         return round_of([captured.replay])
-    for _ in range(3):  # compiles, and lets the guess of the loss weight settle
+    for _ in range(3 if DEVICE == "cuda" else 1):  # compiles, and lets the kernels' guess settle
         steps[0]()
     synchronise()
     return lambda: (run(), synchronise())  # type: ignore[func-returns-value]

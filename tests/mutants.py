@@ -56,6 +56,7 @@ MUTANTS = {
         ("x / x taken for 1", "s_sum == t_sum, 0.0", "s_sum < 0, 0.0", EMULATED),
     ],
     "kernels/gram/tiles.py": [
+        ("NST without its projection", "product - units * along[None, :]", "product", VALUES),
         ("mirror tiles not counted", "tl.where(place.mirrored, 2.0, 1.0)", "1.0", GRAM),
         ("float16 not scaled", "16384.0 / tl.maximum(largest, 1e-30)", "1.0 + 0 * largest", GRAM),
     ],
@@ -71,6 +72,12 @@ MUTANTS = {
         ("no exact form", "terms <= plan.saved.cancellation * squares", "terms >= 0", GRAM),
     ],
     "kdkernels/core/loss.py": [
+        (
+            "a copied scratch trusted",
+            " and state.untyped_storage().nbytes() == call.scratch.nbytes",
+            "",
+            "tests/kernels/test_traffic.py",
+        ),
         ("a buffer used twice", "call, ctx.call = ctx.call, None", "call = ctx.call", CONTRACT),
         (
             "no second derivative",

@@ -65,9 +65,8 @@ class ByHand(torch.autograd.Function):
             return None, *backward(upstream)
         (loss, options, needs), ctx.by_hand = ctx.what, None
         if torch.is_grad_enabled():
-            return None, *loss.gradients(
-                tensors, Setup(options, False, upstream.dtype, tuple(needs)), upstream
-            )
+            setup = Setup(options, False, upstream.dtype, tuple(needs))
+            return None, *loss.gradients(tensors, setup, upstream)
         if backends.is_autocast(upstream):
             ctx.by_hand = backward
             with torch.autocast(upstream.device.type, enabled=False):

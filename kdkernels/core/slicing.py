@@ -63,10 +63,8 @@ def total(
     drop: bool = False,
 ) -> Tensor:
     """The sum over slices of `recipe(numbers, *slices of rowwise, *shared)`, without autocast."""
-    setup, tensors = (
-        _Setup(recipe, [float(x) for x in numbers], len(rowwise), rows, drop),
-        [*rowwise, *shared],
-    )
+    setup = _Setup(recipe, [float(x) for x in numbers], len(rowwise), rows, drop)
+    tensors = [*rowwise, *shared]
     learning = torch.is_grad_enabled()
     needs = [learning and x is not None and x.requires_grad for x in tensors]
     early = [need and not _has_float16(tensors) for need in needs]
@@ -146,10 +144,8 @@ def _run(
 ) -> list[Tensor]:
     """Return the sum, and then the gradients that are needed."""
     first: Any = tensors[0]
-    grads, total = (
-        _empty_gradients(tensors, needs, setup),
-        first.new_zeros((), dtype=loss_dtype(tensors)),
-    )
+    grads = _empty_gradients(tensors, needs, setup)
+    total = first.new_zeros((), dtype=loss_dtype(tensors))
     workspace = projection.Workspace()
     upstream = torch.ones_like(total) if upstream is None else upstream
     with _without_autocast(first), torch.set_grad_enabled(any(needs)), expected_upstream(upstream):

@@ -9,7 +9,7 @@ from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
 from ..core.maths import UNIT_FLOOR, matrices, mean, norm, unit, widest
 from ..core.operators import opaque
 from ..core.portable import WithBackward, laid_out_as, symmetric
-from . import products
+from .unit_vectors import unit_distance
 
 # Maps nearer than this leave float32 too few digits of their difference.
 _NEAR = 0.03
@@ -49,9 +49,7 @@ def _on_maps(
     sums = [(x * x if p == 2 else _bases(x, variant).pow(p)).sum(1) for x in (student, teacher)]
     maps = sums[0].reshape(samples, -1), sums[1].reshape(samples, -1)
     floor = floor_of(variant) * (student.shape[1] if variant == "code" else 1)
-    value, slopes = products.unit_distance(
-        maps, floor, variant == "zoo", variant != "paper", guarded
-    )
+    value, slopes = unit_distance(maps, floor, variant == "zoo", variant != "paper", guarded)
     return value, slopes(value.new_full((), p))
 
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, arguments
 from ..core.maths import matrices, mean, unit
 from ..core.portable import WithBackward, symmetric
-from . import products
+from . import products, unit_vectors
 
 
 def formula(layer: Pair[Tensor], options: NoOptions) -> Tensor:
@@ -20,7 +20,7 @@ def formula(layer: Pair[Tensor], options: NoOptions) -> Tensor:
 @symmetric
 def portable(layer: Pair[Tensor], options: NoOptions) -> WithBackward[Tensor]:
     (student, project), (teacher, _) = [
-        products.unit(matrices(x), 2) for x in (layer.student, layer.teacher)
+        unit_vectors.unit(matrices(x)) for x in (layer.student, layer.teacher)
     ]
     a, b, scale = 1 / student.shape[1], 1 / teacher.shape[1], 1 / student.shape[0]
     value, backward = products.squared_distance(student.mT, teacher.mT, a, b, scale)

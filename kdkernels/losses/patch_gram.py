@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from ..core import Features, Job, Kernels, Loss, NoOptions, Pair, Weight, arguments, backends
 from ..core.maths import matrices, unit
 from ..core.portable import WithBackward, symmetric
-from . import products
+from . import products, unit_vectors
 
 
 def patches(features: Tensor, mask: Tensor | None) -> Tensor:
@@ -30,7 +30,7 @@ def formula(layer: Pair[Tensor], options: NoOptions) -> Tensor:
 
 @symmetric
 def portable(layer: Pair[Tensor], options: NoOptions) -> WithBackward[Tensor]:
-    sides = [products.unit(patches(x, layer.weight), 2) for x in (layer.student, layer.teacher)]
+    sides = [unit_vectors.unit(patches(x, layer.weight)) for x in (layer.student, layer.teacher)]
     (student, project), (teacher, _) = sides
     pairs = real_pairs(layer)
     scale = 1 / (pairs.to(student.dtype) if isinstance(pairs, Tensor) else pairs)

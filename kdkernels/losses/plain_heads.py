@@ -112,10 +112,8 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def apply(kind: str, weights: Weights, student: Tensor, size: Size | None, masks: Masks) -> Tensor:
     """What `heads.predict` gives for the head that these are the weights of."""
-    x, pairs = (
-        masked(student, masks[0]).to(weights[0].dtype),
-        list(zip(weights[::2], weights[1::2], strict=True)),
-    )
+    x = masked(student, masks[0]).to(weights[0].dtype)
+    pairs = list(zip(weights[::2], weights[1::2], strict=True))
     if kind == "pointwise":
         for weight, bias in pairs[:-1]:
             x = pointwise(x, weight, bias).relu_()

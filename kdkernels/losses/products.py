@@ -1,11 +1,11 @@
-"""Unit vectors, Gram matrices and their distances, with their backwards, for portable forms."""
+"""Gram matrices and their distances, with their backwards, for the portable forms."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ..core import backends, maths
+from ..core import backends
 from ..core.operators import opaque
 from ..core.portable import WithBackward
 
@@ -43,70 +43,6 @@ def sum_of_squares(matrices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(matrices, dim=2, keepdim=True).square_().sum(1, keepdim=True)
 
 
-def _nan_for_inf(norms: Tensor) -> Tensor:
-    return norms.nan_to_num_(math.nan, math.nan)
-
-
-def unit(vectors: Tensor, dim: int) -> WithBackward[Tensor]:
-    """`maths.unit` along `dim`. A norm that overflows gives NaN."""
-    norm = (vectors * vectors).sum(dim, keepdim=True).sqrt_()
-    factors = _nan_for_inf(norm).clamp(min=maths.UNIT_FLOOR).reciprocal_()
-    units = vectors * factors
-
-    def backward(grad: Tensor) -> Tensor:
-        grad = grad.addcmul_(units, (units * grad).sum(dim, keepdim=True), value=-1)
-        return grad.mul_(factors * (norm >= maths.UNIT_FLOOR))
-
-    return units, backward
-
-
-def _lengths(rows: Tensor, floor: float, guarded: bool) -> tuple[Tensor, bool]:
-    """Each row's norm, and whether the host saw that all are finite and above the floor."""
-    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    if backends.host_can_read(rows):
-        least, most = torch.aminmax(norms)
-        if least.item() >= floor and most.item() < math.inf:
-            return norms, True
-    return maths.norm(rows) if guarded else _nan_for_inf(norms), False
-
-
-def unit_distance(
-    rows: tuple[Tensor, Tensor],
-    floor: float,
-    add_floor: bool = False,
-    squared: bool = True,
-    guarded: bool = True,
-) -> WithBackward[Tensor]:
-    """For short rows, scaled to norm 1: the mean squared difference, or the mean distance.
-
-    Unless `guarded`, a square that overflows gives NaN.
-    """
-    (norm, usual), (their_norm, also) = [_lengths(each, floor, guarded) for each in rows]
-    if usual := usual and also and not add_floor:
-        units, theirs = rows[0] / norm, rows[1] / their_norm
-    else:
-        own, other = [
-            1 / (x + floor if add_floor else x.clamp(min=floor)) for x in (norm, their_norm)
-        ]
-        units, theirs = rows[0] * own, rows[1] * other
-    error = units - theirs
-    squares = (error * error).sum(1, keepdim=True)
-    scale = 1 / (error.numel() if squared else len(error))
-
-    def backward(upstream: Tensor) -> Tensor:
-        if usual:  # both then have length 1
-            slopes = error.addcmul_(units, squares, value=-0.5).div_(norm)
-        else:
-            short = norm < floor
-            along = ((error * units).sum(1, keepdim=True) / (own * norm)).masked_fill_(short, 0)
-            slopes = error.addcmul_(units, along, value=-1).mul_(own.masked_fill(short, 0))
-        if not squared:
-            slopes.div_(squares.sqrt().masked_fill_(squares == 0, 1))
-        return slopes.mul_(upstream * (2 * scale if squared else scale))
-
-    return (squares if squared else squares.sqrt()).sum() * scale, backward
-
-
 def is_thin(student: Tensor, teacher: Tensor) -> bool:
     """Whether products of columns are the cheaper.
 
@@ -125,22 +61,23 @@ def column_products(student: Tensor, teacher: Tensor, dtype: torch.dtype) -> lis
 
 def _thin_distance(student: Tensor, teacher: Tensor, ratio: float) -> tuple[Tensor, Tensor, Tensor]:
     """‖S Sᵀ - ratio T Tᵀ‖², SᵀS and TᵀS. In float64, unless the host sees that little cancels."""
-    readable = backends.host_can_read(student)
-    for dtype in [student.dtype] * readable + [torch.float64]:
+    for dtype in [student.dtype] * backends.host_can_read(student) + [torch.float64]:
         ss, tt, ts = column_products(student, teacher, dtype)
         first, second, cross = [sum_of_squares(x).sum(dtype=torch.float64) for x in (ss, tt, ts)]
         terms = torch.add(first, second, alpha=ratio * ratio)
         squares = torch.add(terms, cross, alpha=-2 * ratio)
-        averaged = min(math.sqrt(len(ss) * ss.shape[1]), 30) if readable else 0  # roundings
-        if (
-            dtype == torch.float64
-            or 1e-20 < 0.15 * terms.item() < squares.item() * averaged < math.inf
-        ):
+        if dtype == torch.float64:
+            break
+        # The roundings of many entries average out. Past this ratio, five digits would not stay.
+        averaged = min(math.sqrt(len(ss) * ss.shape[1]), 30)
+        if 1e-20 < 0.15 * terms.item() < squares.item() * averaged < math.inf:
             break
     return squares.clamp_(min=0), ss, ts
 
 
-def _in_float64(student: Tensor, teacher: Tensor, ratio: float) -> tuple[Tensor, Tensor, Tensor]:
+def _with_fixed_dtype(
+    student: Tensor, teacher: Tensor, ratio: float
+) -> tuple[Tensor, Tensor, Tensor]:
     squares, ss, ts = _thin_distance(student, teacher, ratio)
     return squares, ss.double(), ts.double()
 
@@ -151,7 +88,7 @@ def _shapes(student: Tensor, teacher: Tensor, ratio: float) -> list[Tensor]:
     return [student.new_empty(each, dtype=torch.float64) for each in shapes]
 
 
-_thin_operator = opaque("thin_distance", _in_float64, _shapes)
+_thin_operator = opaque("thin_distance", _with_fixed_dtype, _shapes)
 
 
 def thin_gradient(student: Tensor, teacher: Tensor, own: Tensor, theirs: Tensor) -> Tensor:

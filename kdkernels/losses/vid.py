@@ -75,20 +75,16 @@ def _softplus(raw: Tensor, floor: float) -> tuple[Tensor, Tensor]:
 
 def _by_hand(inputs: list[Tensor], layer: Inputs[Any], options: Options, needs: Any) -> Result:
     """A shared variance is applied after the squared errors are summed."""
-    (mean, stored, target), weight, (raw, floor, constant, reduction) = (
-        inputs,
-        layer.weight,
-        options,
-    )
+    mean, stored, target = inputs
+    weight = layer.weight
+    raw, floor, constant, reduction = options
     var, slope = _softplus(stored, floor) if raw else (stored.clamp(min=floor), None)
     if not (raw or backends.host_can_read(stored)):  # or else it has been checked
         var.masked_fill_(stored < 0, math.nan)
     difference, count = mean - target, target.numel()
     summed = weight is None and reduction != "none"
-    repeats, scale = (
-        count // var.numel() if summed else 1,
-        0.5 / count if reduction == "mean" else 0.5,
-    )
+    repeats = count // var.numel() if summed else 1
+    scale = 0.5 / count if reduction == "mean" else 0.5
     ratios = difference * difference
     logs, inverse = var.log().add_(constant) if constant else var.log(), var.reciprocal_()
     ratios = (ratios.sum_to_size(var.shape) if repeats > 1 else ratios).mul_(inverse)
@@ -113,12 +109,8 @@ def _by_hand(inputs: list[Tensor], layer: Inputs[Any], options: Options, needs: 
         d_target = -d_mean if target_needed else None
         if layer.var is None:
             return torch.cat([d_mean, d_var], 1), None, d_target, None
-        return (
-            d_mean,
-            d_var if d_var is None else d_var.sum_to_size(layer.var.shape),
-            d_target,
-            None,
-        )
+        d_var = d_var if d_var is None else d_var.sum_to_size(layer.var.shape)
+        return d_mean, d_var, d_target, None
 
     return value, backward
 

@@ -132,10 +132,8 @@ class Distiller(Converting):
         """
         if top_k is not None and not any([isinstance(x, CausalLM) for x in self.terms.values()]):
             raise ValueError("top_k is for terms.CausalLM, and there is none")
-        terms, given = (
-            list(self.terms.values()),
-            self._before_running(*args, **kwargs).teacher_given,
-        )
+        terms = list(self.terms.values())
+        given = self._before_running(*args, **kwargs).teacher_given
         output, features = self._run_teacher(given, sparing=True)
         with torch.no_grad():
             return stored.store(terms, output, features, given, top_k)
@@ -268,11 +266,9 @@ class Distiller(Converting):
         return [each for term in self.terms.values() for each in term.variance_parameters()]
 
     def _build(self, inputs: Inputs, extra: dict[str, Any]) -> None:
-        device, dtype, terms = (
-            sample(self.student).device,
-            sample(self.student).dtype,
-            list(self.terms.values()),
-        )
+        device = sample(self.student).device
+        dtype = sample(self.student).dtype
+        terms = list(self.terms.values())
 
         def example() -> Batch:
             args, kwargs = tree_map_only(Tensor, lambda x: x.to(device, copy=True), unpack(inputs))

@@ -19,10 +19,8 @@ from . import kernel
 def _folded(layout: Layout) -> tuple[Layout, int]:
     """Take enough channels as one for their positions to fill 128-bit loads, as 8 do at 7 x 7."""
     (samples, channels), positions = layout.shape[:2], layout.size(layout.positions())
-    fold, matrix = (
-        math.gcd(8 // math.gcd(positions, 8), channels),
-        view(layout, [1], layout.positions()),
-    )
+    fold = math.gcd(8 // math.gcd(positions, 8), channels)
+    matrix = view(layout, [1], layout.positions())
     if (matrix.rows, matrix.cols) != ((positions,), (1,)):
         return layout, 1
     shape = samples, channels // fold, fold * positions

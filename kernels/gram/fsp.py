@@ -78,10 +78,8 @@ class Call(symmetric.Symmetric[NoOptions]):
         first = Engine(s, t, request, right=(next_s, next_t))
         second = Engine(next_s, next_t, request, right=(s, t))
         grads = s.layout.gradient(), next_s.layout.gradient()
-        scale, width = (
-            1 / (first.samples * first.rows * second.rows),
-            min(first.width, second.width),
-        )
+        scale = 1 / (first.samples * first.rows * second.rows)
+        width = min(first.width, second.width)
         squares = first.squares(False, width)
         adding = first.adding(squares)
         saved = first.saved(adding.tiles, adding.tiles, scale, False, int(any(grads)))

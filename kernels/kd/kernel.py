@@ -203,10 +203,8 @@ def _rows(
     if LATE_STUDENT or (tensors.teacher_grad is not None or tensors.slopes is not None):
         moment = along_rows(_finish, zero, (row, student_kl, teacher_kl), at, plan, tensors)
 
-    divergence, entropy = (
-        student_kl * row.student_share + teacher_kl * row.teacher_share,
-        0.0 * soft,
-    )
+    divergence = student_kl * row.student_share + teacher_kl * row.teacher_share
+    entropy = 0.0 * soft
     if tensors.inputs.labels is not None:
         entropy = (norms.student_max - row_sum(sums[2])) + tl.log(norms.plain_sum)
         entropy = tl.where(labelled, entropy * hard, 0.0)

@@ -81,10 +81,8 @@ def cross_entropy(layer: Inputs[Any], options: Options) -> Tensor:
     dim, labels, weight = options.dim, layer.labels, layer.weight
     assert labels is not None
     labelled = labels != options.ignore_index
-    weight, inputs = (
-        labelled if weight is None else labelled * weight,
-        (layer.student, labels.unsqueeze(dim)),
-    )
+    weight = labelled if weight is None else labelled * weight
+    inputs = (layer.student, labels.unsqueeze(dim))
     return weighted(
         lambda s, y: _minus_log_probability(s, y, dim), inputs, weight, options.reduction, dim
     )

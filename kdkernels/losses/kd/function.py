@@ -110,11 +110,9 @@ def kd_loss(
             weight = weight.unsqueeze(class_axis(shape, dim))
         student, teacher = F.pad(student[..., None], (1, 0)), F.pad(teacher[..., None], (1, 0))
         shape, dim = student.shape, -1
-    dim, ignore_index, beta = (
-        class_axis(shape, dim),
-        int(ignore_index),
-        arguments.number(beta, "beta"),
-    )
+    dim = class_axis(shape, dim)
+    ignore_index = int(ignore_index)
+    beta = arguments.number(beta, "beta")
     if not 0 <= beta <= 1:
         raise ValueError(f"beta must be from 0, for forward KL, to 1, for reverse KL, not {beta}")
     if shape[dim] == 1:

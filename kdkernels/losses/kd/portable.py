@@ -33,7 +33,8 @@ def _exact_ratio(logits: Sequence[Tensor], rate: Any, tops: Any, peaks: Any) -> 
     student, teacher = logits
     v = teacher - student
     part = v - teacher  # an offset between the models rounds v, and this finds by how much
-    rounding = (teacher - (v - part)).sub_(student + part).nan_to_num_(0)
+    rounding = (teacher - (v - part)).sub_(student + part)
+    rounding.masked_fill_(rounding != rounding, 0)  # Inductor does not vectorise isnan
     if not (backends.host_can_read(v) and math.isfinite(v.sum())):
         v.masked_fill_(student == teacher, 0)  # for a class that is -inf on both sides
     return v.sub_(tops[1] - tops[0]).add_(rounding).mul_(rate).add_((peaks[1] / peaks[0]).log_())

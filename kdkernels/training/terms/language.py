@@ -91,10 +91,8 @@ class CausalLM(Term):
             return logits
         if lazy is None:
             return logits[..., : self.classes]
-        weight, bias = (
-            lazy.weight[: self.classes],
-            None if lazy.bias is None else lazy.bias[: self.classes],
-        )
+        weight = lazy.weight[: self.classes]
+        bias = None if lazy.bias is None else lazy.bias[: self.classes]
         return LazyLogits(lazy.hidden, weight, bias, scale=lazy.scale, softcap=lazy.softcap)
 
     def _top_name(self) -> str:
@@ -119,11 +117,9 @@ class CausalLM(Term):
             return {":logits": logits if isinstance(logits, Tensor) else logits.dense()}
         if not 0 < top_k <= self.classes:
             raise ValueError(f"top_k must be from 1 to the {self.classes} classes, not {top_k}")
-        name, rows, parts = (
-            self._top_name(),
-            logits if isinstance(logits, Tensor) else logits.hidden,
-            [],
-        )
+        name = self._top_name()
+        rows = logits if isinstance(logits, Tensor) else logits.hidden
+        parts = []
         for part in rows.flatten(0, -2).split(_ROWS):
             dense = (
                 part

@@ -33,10 +33,8 @@ class OutputTerm(Term):
 
     def settle(self, student: Example, teacher: TeacherExample) -> None:
         logits = self.logits(student.output, "student")[0]
-        self.batch_dim, self.traced_dim = (
-            student.batch_dim(logits),
-            student.trace.axes(logits).channel,
-        )
+        self.batch_dim = student.batch_dim(logits)
+        self.traced_dim = student.trace.axes(logits).channel
         self.axes = logits.ndim
         if self.uses_teacher:
             self.logits(teacher.output, "teacher")

@@ -1,0 +1,73 @@
+"""Unit vectors and their distances, with their backwards, for the portable forms."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..core import backends, maths
+from ..core.portable import WithBackward
+
+
+def _nan_for_inf(norms: Tensor) -> Tensor:
+    return norms.nan_to_num_(math.nan, math.nan)
+
+
+def unit(vectors: Tensor) -> WithBackward[Tensor]:
+    """`maths.unit`, except that a norm that overflows gives NaN."""
+    norm = (vectors * vectors).sum(-1, keepdim=True).sqrt_()
+    factors = _nan_for_inf(norm).clamp(min=maths.UNIT_FLOOR).reciprocal_()
+    units = vectors * factors
+
+    def backward(grad: Tensor) -> Tensor:
+        grad = grad.addcmul_(units, (units * grad).sum(-1, keepdim=True), value=-1)
+        return grad.mul_(factors * (norm >= maths.UNIT_FLOOR))
+
+    return units, backward
+
+
+def _lengths(rows: Tensor, floor: float, guarded: bool) -> tuple[Tensor, bool]:
+    """Each row's norm, and whether the host saw that all are finite and above the floor."""
+    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    if backends.host_can_read(rows):
+        least, most = torch.aminmax(norms)
+        if least.item() >= floor and most.item() < math.inf:
+            return norms, True
+    return maths.norm(rows) if guarded else _nan_for_inf(norms), False
+
+
+def unit_distance(
+    rows: tuple[Tensor, Tensor],
+    floor: float,
+    add_floor: bool = False,
+    squared: bool = True,
+    guarded: bool = True,
+) -> WithBackward[Tensor]:
+    """For short rows, scaled to norm 1: the mean squared difference, or the mean distance.
+
+    Unless `guarded`, a square that overflows gives NaN.
+    """
+    (norm, usual), (their_norm, also) = [_lengths(each, floor, guarded) for each in rows]
+    if usual := usual and also and not add_floor:
+        units, theirs = rows[0] / norm, rows[1] / their_norm
+    else:
+        own, other = [
+            1 / (x + floor if add_floor else x.clamp(min=floor)) for x in (norm, their_norm)
+        ]
+        units, theirs = rows[0] * own, rows[1] * other
+    error = units - theirs
+    squares = (error * error).sum(1, keepdim=True)
+    scale = 1 / (error.numel() if squared else len(error))
+
+    def backward(upstream: Tensor) -> Tensor:
+        if usual:  # both then have length 1
+            slopes = error.addcmul_(units, squares, value=-0.5).div_(norm)
+        else:
+            short = norm < floor
+            along = ((error * units).sum(1, keepdim=True) / (own * norm)).masked_fill_(short, 0)
+            slopes = error.addcmul_(units, along, value=-1).mul_(own.masked_fill(short, 0))
+        if not squared:
+            slopes.div_(squares.sqrt().masked_fill_(squares == 0, 1))
+        return slopes.mul_(upstream * (2 * scale if squared else scale))
+
+    return (squares if squared else squares.sqrt()).sum() * scale, backward
