@@ -55,11 +55,13 @@ def _gains() -> str:
     path, rows = RESULTS / "cpu-steps.jsonl", []
     found = {(x["case"].split(",")[0], x["contender"]): x for x in report.rows(path)[1:]}
     for recipe, words in STEPS.items():
-        sides = [found[recipe, name] for name in ("eager", "eager compile", "ours Distiller")]
+        names = "eager", "ours Distiller", "eager compile", "ours Distiller compile"
+        sides = [found[recipe, name] for name in names]
         times = [statistics.median(each["microseconds"]) / 1e6 for each in sides]
-        rows.append((words, *[sides[k]["peak_bytes"] / 2**30 for k in (0, 2)], *times))
-    memory = "GiB by hand", "GiB with kdkernels"
-    return _table(("step", *memory, "seconds by hand", "by hand, compiled", "with kdkernels"), rows)
+        memory = [each["peak_bytes"] / 2**30 for each in sides[:2]]
+        rows.append((words, *memory, f"{times[0] / times[1]:.2f}x", f"{times[2] / times[3]:.2f}x"))
+    headers = "step", "GiB by hand", "GiB with kdkernels", "speed, eager", "speed, compiled"
+    return _table(headers, rows)
 
 
 def _counted_steps(name: str) -> str:
@@ -73,20 +75,6 @@ def _counted_steps(name: str) -> str:
         rows.append((row["recipe"], row["batch"], alone, *added, *flops))
     headers = "recipe", "batch", "GiB, student alone", "GiB added by hand", "GiB added by ours"
     return _table((*headers, "GFLOP by hand", "GFLOP, ours")[: len(rows[0])], rows)
-
-
-def _slices() -> str:
-    rows = [
-        (
-            x["case"],
-            x["slice_mib"],
-            statistics.median(x["microseconds"]) / 1e6,
-            x["peak_bytes"] / 2**30,
-        )
-        for x in report.rows(RESULTS / "cpu-slices.jsonl")[1:]
-    ]
-    rows = [(case, "whole" if size > 2**16 else size, *rest) for case, size, *rest in rows]
-    return _table(("recipe", "MiB a slice", "seconds", "GiB"), rows)
 
 
 def _traffic() -> str:
@@ -199,7 +187,6 @@ def filled(page: Path) -> str:
         "counted-steps": lambda: _counted_steps("counted-steps.json"),
         "resident": lambda: _counted_steps("cpu-resident.json"),
         "cpu-steps": lambda: report.table(RESULTS / "cpu-steps.jsonl"),
-        "slices": _slices,
         "language": lambda: language.table(RESULTS / "cpu-language.jsonl"),
         "traffic": _traffic,
         "launches": _launches,

@@ -285,13 +285,15 @@ def projected(
     if plan.saved.MULTIPLIERS == 1:  # the direct form, whose one tile holds whole columns
         along = tl.sum(units * product, 0)
     else:  # ⟨s, g⟩ is a column's sum of a (SᵀS² - TᵀS²), from the multipliers a SᵀS and ρ a DᵀS
-        along, ratio = tl.zeros(cols.shape, product.dtype), tl.sqrt(plan.saved.b / plan.saved.a)
+        sums = tl.zeros((plan.operands.STEP, cols.shape[0]), product.dtype)
+        ratio = tl.sqrt(plan.saved.b / plan.saved.a)
         for step in range(tl.cdiv(tl.cast(plan.saved.side, tl.int32), plan.operands.STEP)):
             inner = tiles.span(step, plan.operands.STEP, plan.operands.INDEX)
             ss = load_square(multiplier(sample, 0, plan.saved, work), inner, cols, plan.saved.side)
             ds = load_square(multiplier(sample, 1, plan.saved, work), inner, cols, plan.saved.side)
             ds *= 1 / ratio
-            along += tl.sum(ds * (2 * ss - ds), 0) / plan.saved.a
+            sums += ds * (2 * ss - ds)
+        along = tl.sum(sums, 0) / plan.saved.a
     factors = factors_at(cols, sample, plan.operands.student, work)
     factors = tl.where(factors * _FLOOR > 1 - 2.0**-20, 0.0, factors)
     return (product - units * along[None, :]) * factors[None, :]
