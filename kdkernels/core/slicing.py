@@ -23,7 +23,8 @@ _RECIPES: dict[str, Recipe] = {}  # an operator can name a function, but cannot 
 
 # The bytes that a slice's activations may take. A card needs more than a CPU to be kept busy.
 BUDGETS = {"cpu": 2**25, "other": 2**27}
-_WEIGHT_PASSES = 4  # each slice reads the weights twice, writes their gradient and adds it up
+# Each slice reads the weights twice, writes their gradient and adds it up. A CPU reorders them too.
+_WEIGHT_PASSES = {"cpu": 8, "other": 4}
 
 
 class _Setup(NamedTuple):
@@ -41,8 +42,9 @@ def register(name: str, recipe: Recipe) -> None:
 def rows_for(row_elements: int, weights: Flat) -> int:
     """How many rows a slice should have, if each row makes this many activations."""
     given = [each for each in weights if each is not None]
-    budget = BUDGETS["cpu" if given[0].is_cpu else "other"] // given[0].dtype.itemsize
-    least = _WEIGHT_PASSES * sum([each.numel() for each in given])
+    device = "cpu" if given[0].is_cpu else "other"
+    budget = BUDGETS[device] // given[0].dtype.itemsize
+    least = _WEIGHT_PASSES[device] * sum([each.numel() for each in given])
     return max(max(budget, least) // max(row_elements, 1), 1)
 
 

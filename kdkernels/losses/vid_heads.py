@@ -84,6 +84,11 @@ def _in_slices(layer: Layer, head: plain_heads.Plain, rows: int, floor: float) -
 def _slice(kind: str, numbers: Sequence[float], *tensors: Any) -> Tensor:
     (floor, resizes), (student, teacher, weight, own, joint, raw_var, *weights) = numbers, tensors
     size = teacher.shape[2:] if resizes else None
+    # A CPU's convolutions reorder NCHW maps at both ends, and the weights for channels_last.
+    if student.is_cpu and student.ndim == 4 and teacher.numel() > 4 * weights[-2].numel():
+        student, teacher = [
+            x.contiguous(memory_format=torch.channels_last) for x in (student, teacher)
+        ]
     prediction = plain_heads.apply(kind, weights, student, size, (own, joint))
     layer = prediction, kind != "pointwise", raw_var, teacher, weight
     return _score([layer], floor, reduction="sum")
