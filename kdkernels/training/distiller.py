@@ -116,7 +116,7 @@ class Distiller(Converting):
         sharded = wrapped or (batch.across_ranks and distributed.has_shards(self))
         if sharded and not any([term.uses_output for term in self.terms.values()]):
             loss = distributed.reaching(loss, batch.student_output)
-        detached = {name: value.detach() for name, value in values.items()}
+        detached = {name: _detached(value) for name, value in values.items()}
         return Output(loss, batch.student_output if logits is None else logits, detached)
 
     def batch(self, *args: Any, **kwargs: Any) -> Batch:
@@ -295,6 +295,13 @@ class Distiller(Converting):
         if self._teacher:
             self._teacher.freeze(self.student)
         building.mark_used(terms)
+
+
+def _detached(value: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        # Inductor in torch 2.16 merges a plain copy with a loss that equals it, and detaches both.
+        return torch.stack([value, value]).detach()[0]
+    return value.detach()
 
 
 def _divisors(term: Term, batch: Batch, device: torch.device) -> Tensor:

@@ -10,7 +10,15 @@ from torch import nn
 
 from kdkernels import Distiller, terms
 from tests.support import DEVICE, assert_near, signed
-from tests.training.models import Function, Images, half_squares, images, kd_rows, one_term
+from tests.training.models import (
+    Function,
+    Images,
+    assert_same_step,
+    half_squares,
+    images,
+    kd_rows,
+    one_term,
+)
 
 
 def layers():
@@ -51,6 +59,17 @@ def test_compiled_models_are_tapped_and_stay_compiled(before_the_build):
     for _ in range(2):
         assert_near(distiller(x).loss, by_hand(plain[1], plain[0], x))
     assert len(graphs) == 3
+
+
+@pytest.mark.parametrize("others", [{}, {"off": terms.GaussianNLL("0", weight=0.0)}], ids=len)
+def test_a_loss_that_equals_its_term_keeps_its_gradient_under_inductor(others):
+    torch.compiler.reset()
+    x, (teacher, student) = signed(2, 3), [layers().to(DEVICE) for _ in range(2)]
+    these = {"it": terms.GaussianNLL("0"), **others}
+    distiller = Distiller(teacher, student, example_inputs=x, terms=these)
+    out = torch.compile(distiller, fullgraph=True)(x)
+    assert not out.terms["it"].requires_grad
+    assert_same_step(distiller, out.loss, by_hand(student, teacher, x))
 
 
 def test_a_term_in_a_second_distiller_starts_anew():
