@@ -26,18 +26,19 @@ from tests.support import (
 
 @one_form_and_heads
 @pytest.mark.parametrize(
-    ("name", "dynamic"),
+    ("name", "dynamic", "compiler"),
     [
-        ("triton", False),
-        ("triton", True),
-        pytest.param("torch", False, marks=pytest.mark.sweep),
-        ("torch", True),
+        ("triton", False, "aot_eager"),
+        ("triton", True, "aot_eager"),
+        ("torch", True, "aot_eager"),
+        pytest.param("triton", True, "inductor", marks=pytest.mark.sweep),
+        pytest.param("torch", False, "inductor", marks=pytest.mark.sweep),
     ],
 )
-def test_compiles_to_one_graph(loss, name, dynamic):
+def test_compiles_to_one_graph(loss, name, dynamic, compiler):
     torch.compiler.reset()
     compiled = torch.compile(
-        lambda *a: loss(*a) * 3, fullgraph=True, dynamic=dynamic, backend="aot_eager"
+        lambda *a: loss(*a) * 3, fullgraph=True, dynamic=dynamic, backend=compiler
     )
     with kdkernels.backend(name):
         for call, batch in enumerate((5, 7) if dynamic else (5,)):

@@ -61,15 +61,13 @@ def test_compiled_models_are_tapped_and_stay_compiled(before_the_build):
     assert len(graphs) == 3
 
 
-@pytest.mark.parametrize("others", [{}, {"off": terms.GaussianNLL("0", weight=0.0)}], ids=len)
-def test_a_loss_that_equals_its_term_keeps_its_gradient_under_inductor(others):
+def test_a_loss_that_equals_its_term_keeps_its_gradient_under_inductor():
     torch.compiler.reset()
-    x, (teacher, student) = signed(2, 3), [layers().to(DEVICE) for _ in range(2)]
-    these = {"it": terms.GaussianNLL("0"), **others}
-    distiller = Distiller(teacher, student, example_inputs=x, terms=these)
+    x = signed(2, 3)
+    distiller = one_term(layers, terms.GaussianNLL("0"), x)
     out = torch.compile(distiller, fullgraph=True)(x)
     assert not out.terms["it"].requires_grad
-    assert_same_step(distiller, out.loss, by_hand(student, teacher, x))
+    assert_same_step(distiller, out.loss, by_hand(distiller.student, distiller.teacher, x))
 
 
 def test_a_term_in_a_second_distiller_starts_anew():

@@ -129,11 +129,12 @@ def test_a_last_layer_that_is_changed_later_runs_as_it_is(hf):
     assert_same_step(distiller, distiller(**inputs).loss, by_hand(teacher, student, inputs))
 
 
-def test_one_compiled_graph(hf):
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.sweep)])
+def test_one_compiled_graph(compiler, hf):
     torch.compiler.reset()
     inputs = collated()
     distiller = distil(model(hf), model(hf), inputs)
-    compiled = torch.compile(distiller, fullgraph=True, backend="eager")
+    compiled = torch.compile(distiller, fullgraph=True, backend=compiler)
     assert_same_step(distiller, compiled(**inputs).loss, distiller(**inputs).loss)
 
 

@@ -84,10 +84,13 @@ def test_activation_checkpointing(backend):
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"], indirect=True)
-def test_torch_compile_makes_one_graph_for_all_steps(backend):
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
+)
+def test_torch_compile_makes_one_graph_for_all_steps(compiler, backend):
     torch.compiler.reset()
     distiller = distil(norm=False)
-    compiled = torch.compile(distiller, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(distiller, fullgraph=True, backend=compiler)
     for step in range(2):
         pictures, labels = images()
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
