@@ -19,7 +19,7 @@ from .forms import KD, Inputs, Options
 
 # With fewer rows, a slice's products wait for the weights and their gradient to come from memory.
 LEAST_ROWS = {"cpu": 256, "other": 768}
-_CACHED = 2**18  # logits that the portable form takes at once, so that its passes stay in the cache
+_CACHED = 2**19  # logits that the portable form takes at once, so that its passes stay in the cache
 
 
 class _Side(NamedTuple):
