@@ -53,7 +53,7 @@ def _headline() -> str:
 
 def _gains() -> str:
     path, rows = RESULTS / "cpu-steps.jsonl", []
-    found = {(x["case"].split(",")[0], x["contender"]): x for x in report.rows(path)[1:]}
+    found = {(x["case"].split(",")[0], x["contender"]): x for x in report.pooled(path)}
     for recipe, words in STEPS.items():
         names = "eager", "ours Distiller", "eager compile", "ours Distiller compile"
         sides = [found[recipe, name] for name in names]

@@ -31,11 +31,21 @@ def rows(path: Path) -> list[dict[str, Any]]:
     return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
 
 
+def pooled(path: Path) -> list[dict[str, Any]]:
+    """One result for each case and contender, with the rounds of every run that the file holds."""
+    found: dict[tuple[object, ...], dict[str, Any]] = {}
+    for row in rows(path)[1:]:
+        key = row["level"], row["case"], row["batch"], row["contender"]
+        earlier = found[key]["microseconds"] if key in found else []
+        found[key] = row | {"microseconds": earlier + row["microseconds"]}
+    return list(found.values())
+
+
 def read(path: Path) -> tuple[dict[str, Any], list[Comparison]]:
     """A case that lacks our own time is left out, and any other missing row leaves a gap."""
-    machine, *results = rows(path)
+    machine = rows(path)[0]
     cases: dict[tuple[str, str, int], dict[str, Any]] = defaultdict(dict)
-    for row in results:
+    for row in pooled(path):
         cases[row["level"], row["case"], row["batch"]][row["contender"]] = row
     return machine, [
         _compare(key, each, machine["copy_bytes_per_second"])

@@ -58,6 +58,13 @@ def test_any_row_may_be_missing(run, tmp_path):
         assert ("kd 7x1001" in report.table(tmp_path / "speed.jsonl")) == (gone == "eager")
 
 
+def test_runs_in_one_file_are_pooled(run, tmp_path):
+    machine, *rows = report.rows(run / "speed.jsonl")
+    runs = [row | {"microseconds": [time]} for time in (1, 5, 90) for row in rows]
+    (tmp_path / "speed.jsonl").write_text("\n".join(map(json.dumps, [machine, *runs])))
+    assert {each.microseconds for each in report.read(tmp_path / "speed.jsonl")[1]} == {5}
+
+
 def test_only_a_gpu_run_reaches_the_docs(run, tmp_path, monkeypatch):
     results = shutil.copytree(publish.RESULTS, tmp_path / "results", ignore=lambda *_: ["gpu"])
     monkeypatch.setattr(publish, "RESULTS", results)
