@@ -33,7 +33,11 @@ def symmetric(
         def backward(upstream: Tensor) -> Any:
             (student, teacher, weight), (own_needed, their_needed, _) = layer, needs
             theirs = form(Pair(teacher, student, weight), options)[1] if their_needed else None
-            return own(upstream) if own_needed else None, theirs(upstream) if theirs else None, None
+            return (
+                own(upstream) if own_needed else None,
+                None if theirs is None else theirs(upstream),
+                None,
+            )
 
         return value, backward
 
@@ -53,9 +57,11 @@ class ByHand(torch.autograd.Function):
         loss, options, needs = ctx.what = what
         ctx.save_for_backward(*tensors)
         value, backward = loss.portable(loss.inputs(*tensors), options, needs)  # type: ignore[misc]
+        if torch.compiler.is_compiling():
+            ctx.by_hand = backward
+            return value.clone()  # torch 2.11 gives a result of an in-place operator no gradient
         # Checkpointing and offloading exist to hold less, so under them backward starts again.
-        hooked = not torch.compiler.is_compiling() and torch_private.saved_tensors_are_hooked()
-        ctx.by_hand = None if hooked else backward
+        ctx.by_hand = None if torch_private.saved_tensors_are_hooked() else backward
         return value
 
     @staticmethod

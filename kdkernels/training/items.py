@@ -16,7 +16,9 @@ def children(output: Any) -> dict[str, Any]:
     if isinstance(output, list | tuple):
         names = getattr(output, "_fields", None) or map(str, range(len(output)))
         return dict(zip(names, output, strict=True))
-    return vars(output) if hasattr(output, "__dataclass_fields__") else {}
+    return {
+        name: getattr(output, name, None) for name in getattr(output, "__dataclass_fields__", ())
+    }
 
 
 def path_of(item: str | int) -> Path:

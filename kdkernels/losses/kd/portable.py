@@ -197,7 +197,7 @@ def portable(
     def backward(upstream: Tensor) -> Any:
         upstream = upstream.unsqueeze(dim) if reduction == "none" else upstream
         own, theirs = soft(upstream * scale)
-        own = own.add_(hard(upstream)) if hard and needs[0] else own
+        own = own.add_(hard(upstream)) if hard is not None and needs[0] else own
         return own, theirs, None, None, None, None, None
 
     return losses.squeeze(dim) if reduction == "none" else losses.sum(), backward

@@ -132,11 +132,13 @@ class FeatureTerm(Term):
         """`adapt(student, size, masks)` maps the channels, and leaves 0 at padding."""
         student, teacher, own, theirs = layer
         size = teacher.shape[2:] if cls.same_positions else None
-        student = adapt(student, size, (own, None)) if adapt else resized(student, size, own)
+        student = (
+            adapt(student, size, (own, None)) if adapt is not None else resized(student, size, own)
+        )
         if cls.same_positions:
             own = theirs = layer.joint()
         if not cls.takes_mask:
-            student = student if adapt and not cls.same_positions else masked(student, own)
+            student = masked(student, own) if adapt is None or cls.same_positions else student
             teacher = masked(teacher, theirs)
         return Sides(student, teacher, own, theirs)
 
