@@ -214,6 +214,7 @@ SUBJECTS = {
         formulas.fsp,
         kdkernels.FSPLoss(),
         _summed(repdistiller.FSP([], [])),
+        by_products=formulas.fsp_by_products,
         over_layers=_paired,
         layer=_neighbours,
         floor_maps=8,
@@ -303,7 +304,7 @@ def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]
         )
         return
     for loss, subject in SUBJECTS.items():
-        chosen = {"main": subject.main, "tiny": ("7x1001", "1x24x13x17"), "untuned": UNTUNED}
+        chosen = {"main": subject.main, "tiny": ("7x1001", "64x100", "1x24x13x17"), "untuned": UNTUNED}
         for shapes in [x for x in chosen.get(name, subject.shapes) if x in subject.shapes]:
             case = Case(loss, shapes, dtype, most_elements=most_elements)
             yield case

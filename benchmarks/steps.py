@@ -183,7 +183,6 @@ def training_step(name: str, ours: bool, compiled: bool, batch: int, side: int) 
         images = torch.randn(batch, side, side, 3, device=DEVICE).movedim(3, 1)
         module, loss = build(name, ours, images, torch.randint(1000, (batch,), device=DEVICE))
     optimizer = torch.optim.SGD([x for x in module.parameters() if x.requires_grad], 1e-6, 0.9)
-    torch.compiler.reset()
     called: Any = torch.compile(module, dynamic=False) if compiled else module
 
     def step() -> None:

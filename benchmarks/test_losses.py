@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from . import timing
-from .cases import Case, Layers, step
-from .conftest import cases
+from .cases import Case, Layers, Loss, step
+from .conftest import cases, in_turns
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -16,18 +16,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for case in cases(metafunc.config):
         names = list(case.contenders(timing.DEVICE))
         if not metafunc.config.getoption("no_compile"):
-            # Where eager's product does not fit, the compiled rival is the form with bmm.
-            names += [f"{name} compile" for name in ("eager", "bmm") if name in names][
-                : 1 + (case.loss == "nst")
-            ]
+            names += [f"{name} compile" for name in ("eager", "bmm") if name in names]
             names.append("ours functional compile")
         if metafunc.config.getoption("warm"):
             names = [name for name in names if name == "ours functional" or "compile" in name]
         elif timing.DEVICE == "cuda":
             rivals = [name for name in names if "compile" in name and "ours" not in name]
             names += [f"{name} graph" for name in ("ours functional", *rivals)]
-        found += [pytest.param(case, name, id=f"{case.name}: {name}") for name in names]
-    metafunc.parametrize(("case", "contender"), found)
+        found += in_turns(metafunc.config, case, case.name, names)
+    metafunc.parametrize(("case", "contender", "turn"), found)
 
 
 @functools.lru_cache(maxsize=1)
@@ -41,11 +38,15 @@ def _inputs(case: Case) -> list[Layers]:
     ]
 
 
+@functools.cache
+def _loss(case: Case, contender: str) -> Loss:
+    loss = case.contenders(timing.DEVICE)[contender.removesuffix(" compile")]
+    return torch.compile(loss, fullgraph=True, dynamic=False) if "compile" in contender else loss
+
+
 def test_loss(case: Case, contender: str, measure: Callable[..., None]) -> None:
     copies, plain = _inputs(case), contender.removesuffix(" graph")
-    loss = case.contenders(timing.DEVICE)[plain.removesuffix(" compile")]
-    if plain.endswith(" compile"):
-        loss = torch.compile(loss, fullgraph=True, dynamic=False)
+    loss = _loss(case, plain)
     measure(
         [functools.partial(step, loss, layers) for layers in copies],
         graph=contender != plain,

@@ -99,6 +99,13 @@ def fsp(s_first: Tensor, s_second: Tensor, t_first: Tensor, t_second: Tensor) ->
     return (flow(s_first, s_second) - flow(t_first, t_second)).pow(2).mean()
 
 
+def fsp_by_products(s_first: Tensor, s_second: Tensor, t_first: Tensor, t_second: Tensor) -> Tensor:
+    def flow(x: Tensor, y: Tensor) -> Tensor:
+        return x.flatten(2) @ y.flatten(2).mT / x[0, 0].numel()
+
+    return F.mse_loss(flow(s_first, s_second), flow(t_first, t_second))
+
+
 def patch_gram(student: Tensor, teacher: Tensor) -> Tensor:
     s, t = (F.normalize(x.flatten(2).mT, dim=-1) for x in (student, teacher))
     return F.mse_loss(s @ s.mT, t @ t.mT)
