@@ -64,7 +64,8 @@ HEADLINE = {
 
 
 def _on_columns(loss: Callable[..., Any]) -> Loss:
-    return lambda layers: loss(*zip(*layers, strict=True))
+    """A single layer is passed as bare tensors, as a user would."""
+    return lambda layers: loss(*zip(*layers, strict=True)) if layers[1:] else loss(*layers[0])
 
 
 def _on_each(loss: Callable[..., Tensor]) -> Loss:
@@ -76,7 +77,13 @@ def _on_each(loss: Callable[..., Tensor]) -> Loss:
 
 
 def _summed(loss: Callable[..., list[Tensor]]) -> Callable[..., Any]:
-    return lambda *columns: functools.reduce(torch.add, loss(*columns))
+    """For a drop-in that takes lists and returns one."""
+
+    def total(student: Any, teacher: Any) -> Tensor:
+        lists = ([student], [teacher]) if isinstance(student, Tensor) else (student, teacher)
+        return functools.reduce(torch.add, loss(*lists))
+
+    return total
 
 
 def _paired(loss: Callable[..., Tensor]) -> Loss:
@@ -304,7 +311,11 @@ def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]
         )
         return
     for loss, subject in SUBJECTS.items():
-        chosen = {"main": subject.main, "tiny": ("7x1001", "64x100", "1x24x13x17"), "untuned": UNTUNED}
+        chosen = {
+            "main": subject.main,
+            "tiny": ("7x1001", "64x100", "1x24x13x17"),
+            "untuned": UNTUNED,
+        }
         for shapes in [x for x in chosen.get(name, subject.shapes) if x in subject.shapes]:
             case = Case(loss, shapes, dtype, most_elements=most_elements)
             yield case

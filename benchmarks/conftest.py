@@ -35,7 +35,9 @@ def cases(config: pytest.Config) -> list[Case]:
     return list(suite(config.getoption("suite"), dtype, most))
 
 
-def in_turns(config: pytest.Config, case: object, name: str, contenders: Sequence[str]) -> list[Any]:
+def in_turns(
+    config: pytest.Config, case: object, name: str, contenders: Sequence[str]
+) -> list[Any]:
     """The parameters `case, contender, turn` of one case. Each turn starts one contender later."""
     turns, count = config.getoption("turns"), len(contenders)
     return [

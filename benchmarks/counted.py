@@ -68,7 +68,7 @@ def _on_the_interpreter(case: Case) -> dict[str, float]:
         traffic = steady_traffic(loss, small.inputs("cpu"))
         # This takes the operators that a compiled graph would call.
         with (
-            mock.patch("torch.compiler.is_compiling", return_value=True),
+            mock.patch("kdkernels.core.loss._is_usual", return_value=False),
             kdkernels.backend("triton"),
         ):
             layers = small.inputs("cpu")

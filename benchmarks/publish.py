@@ -14,7 +14,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from . import language, ledger, report, timing, validate
+from kdkernels.core.operators import source_digest
+
+from . import language, ledger, report, validate
 from .cases import HEADLINE
 
 ROOT = Path(__file__).parents[1]
@@ -232,7 +234,7 @@ def chart(path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    latest = ROOT / "runs" / "validate" / timing.source_digest()
+    latest = ROOT / "runs" / "validate" / source_digest()
     parser.add_argument("run", type=Path, nargs="?", default=latest, help="the run's folder")
     keep(parser.parse_args().run)
     for page in PAGES:

@@ -26,7 +26,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if metafunc.function is test_vid_with_its_head:
         shapes = [(40, 11), (320, 13)] if suite == "untuned" else [(256, 56), (2048, 7)]
         cases = {f"vid {channels}x{side}x{side}": (channels, side) for channels, side in shapes}
-        names, compiled = ["ours module", "ours compat", "eager"], not config.getoption("no_compile")
+        names, compiled = (
+            ["ours module", "ours compat", "eager"],
+            not config.getoption("no_compile"),
+        )
     else:
         recipes = {"wide": [*steps.RECIPES], "untuned": []}.get(suite, [*steps.MAIN])
         cases = {x: x for x in recipes + ["causal-lm"] * (suite not in ("tiny", "untuned"))}

@@ -1,7 +1,6 @@
 """Runs a step so that its time means something, and records the result."""
 
 import functools
-import hashlib
 import json
 import math
 import subprocess
@@ -14,6 +13,7 @@ import cpuinfo
 import torch
 
 from kdkernels.cli import check
+from kdkernels.core.operators import source_digest
 from tools.traffic import count_traffic
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -68,14 +68,6 @@ def peak_bytes(step: Step) -> int:
     before = torch.cuda.memory_allocated()
     step()
     return torch.cuda.max_memory_allocated() - before
-
-
-def source_digest() -> str:
-    """Names the package's code where there is no git to name it."""
-    root = Path(__file__).parents[1]
-    files = sorted([*root.glob("kdkernels/**/*.py"), *root.glob("kernels/**/*.py")])
-    own = [file for file in files if not file.is_relative_to(root / "kdkernels" / "kernels")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in own)).hexdigest()[:8]
 
 
 @functools.cache

@@ -15,6 +15,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from kdkernels.core.operators import source_digest
+
 from . import ledger, report, timing
 
 
@@ -86,7 +88,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/validate"))
     parser.add_argument("--minutes", type=float, default=9)
     options = parser.parse_args()
-    end, folder = time.monotonic() + 60 * options.minutes, options.out / timing.source_digest()
+    end, folder = time.monotonic() + 60 * options.minutes, options.out / source_digest()
     folder.mkdir(parents=True, exist_ok=True)
     outcomes, verdicts = folder / "tests.jsonl", {}
     for stage in stages(folder, tiny=timing.DEVICE == "cpu"):

@@ -108,7 +108,7 @@ def is_seen_negative(x: Any) -> bool:
     """Whether a number or a tensor has a negative entry, where the host can look at once."""
     if not isinstance(x, Tensor):
         return isinstance(x, Real) and x < 0
-    visible = x.dtype != torch.bool and backends.host_can_read(x) and x.numel() > 0
+    visible = backends.host_can_read(x) and x.dtype != torch.bool and x.numel() > 0
     return visible and x.detach().amin().item() < 0
 
 

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from typing import Literal
 
 import torch
+from torch.compiler import is_compiling
 
-from .torch_private import transformed
+from .torch_private import TRACERS, transformed
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -15,33 +16,33 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 PLAIN = torch.Tensor, torch.nn.Parameter
 
 # Not a ContextVar, which torch.compile cannot trace on torch 2.11.
-_forced: str | None = None
+forced: str | None = None
 
 
 @contextmanager
 def backend(name: Literal["triton", "torch"]) -> Iterator[None]:
     """Force the Triton kernels or the portable path, for the whole process, in a block."""
-    global _forced
+    global forced
     if name not in ("triton", "torch"):
         raise ValueError(f"unknown backend {name!r}: choose 'triton' or 'torch'")
     if name == "triton" and not HAS_TRITON:
         raise RuntimeError("backend('triton') needs Triton: pip install triton")
-    previous, _forced = _forced, name
+    previous, forced = forced, name
     try:
         yield
     finally:
-        _forced = previous
+        forced = previous
 
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
-    if _forced is None:
+    if forced is None:
         return tensor.is_cuda and HAS_TRITON and not transformed()
-    if _forced == "triton" and transformed():
+    if forced == "triton" and transformed():
         raise RuntimeError(
             "torch.func transforms and forward-mode derivatives are unsupported by the Triton "
             "kernels. Leave backend('triton'), and the portable path serves them."
         )
-    return _forced == "triton"
+    return forced == "triton"
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -54,7 +55,11 @@ def is_autocast(tensor: torch.Tensor) -> bool:
     return device != "meta" and torch.is_autocast_enabled(device)
 
 
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether a compiler is tracing it, past Dynamo: the portable forms meet it only there."""
+    return isinstance(tensor, TRACERS)
+
+
 def host_can_read(tensor: torch.Tensor) -> bool:
     """Whether Python may branch on the values, with no wait and no graph break."""
-    plain = tensor.is_cpu and type(tensor) in PLAIN
-    return plain and not (torch.compiler.is_compiling() or transformed())
+    return not is_compiling() and tensor.is_cpu and type(tensor) in PLAIN and not transformed()

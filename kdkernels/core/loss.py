@@ -10,10 +10,12 @@ from typing import Any, Generic, ParamSpec
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from . import backends, maths, operators, portable, torch_private
 from .job import Call, Composite, Job, Layer, Options, Setup, by_layer, is_unreduced
 from .portable import Portable
+from .torch_private import transformed
 
 P = ParamSpec("P")
 Flat = Sequence[Tensor | None]
@@ -44,6 +46,7 @@ class Loss(Generic[Layer, Options]):
         self.is_feature = tuple(name in self.features for name in self.inputs.__annotations__)
         both = self.features + self.coefficients
         self.has_kernel_gradient = tuple(name in both for name in self.inputs.__annotations__)
+        self.whole_operator = operators.register_whole(self)
         if self.kernels:
             self.load_kernels = functools.cache(self.kernels)
             self.operator, self.gradient_operator = operators.register(self)
@@ -58,13 +61,21 @@ class Loss(Generic[Layer, Options]):
     def reference(self, job: Job[Layer, Options]) -> Tensor:
         return self._on_whole_tensors(lambda whole: self.evaluate(self.formula, whole), job)
 
-    def __call__(self, job: Job[Layer, Options], unwrapped: bool = False) -> Tensor:
+    def __call__(self, job: Job[Layer, Options]) -> Tensor:
+        if is_dynamo_compiling() and not transformed():
+            tensors = [x for layer in job.layers for x in layer]
+            return self.whole_operator(tensors, backends.forced, job.per_layer, *job.options)
+        return self.run(job)
+
+    def run(self, job: Job[Layer, Options], unwrapped: bool = False) -> Tensor:
         tensors = [x for layer in job.layers for x in layer]
         first, usual = tensors[0], _is_usual(tensors)
         if not (usual or unwrapped):
-            return self._on_whole_tensors(lambda whole: self(whole, unwrapped=True), job)
+            return self._on_whole_tensors(lambda whole: self.run(whole, unwrapped=True), job)
         if not (self.kernels and backends.uses_kernels(first)) or (
-            self.tensor_cores and usual and backends.capability(first.device) < (8, 0)
+            self.tensor_cores
+            and (usual or backends.is_traced(first))
+            and backends.capability(first.device) < (8, 0)
         ):
             return self.evaluate(self._portably, job)
         dtype, learning = torch.float32, False
@@ -74,7 +85,7 @@ class Loss(Generic[Layer, Options]):
                     return self.evaluate(self._portably, job)
                 learning = learning or x.requires_grad
                 dtype = x.dtype if is_feature and x.dtype is torch.float64 else dtype
-        if not usual or torch.compiler.is_compiling():
+        if not usual:
             needs = [x is not None and x.requires_grad and torch.is_grad_enabled() for x in tensors]
             rest = needs, job.per_layer, dtype, *job.options
             return self.operator(*operators.compact(tensors), *rest)[0]
@@ -97,7 +108,7 @@ class Loss(Generic[Layer, Options]):
         needs = [x is not None and x.requires_grad for x in layer]
         learning = torch.is_grad_enabled() and True in needs
         learned = learning and any(map(operator.gt, needs, self.is_feature))  # as a weight may be
-        if not self.portable or learned or torch_private.transformed():
+        if not self.portable or learned or transformed():
             wide = self._map(maths.widest, layer) if self.formula_cancels else layer
             return self.formula(wide, options).to(layer[0].dtype)
         if learning:

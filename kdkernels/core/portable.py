@@ -57,9 +57,6 @@ class ByHand(torch.autograd.Function):
         loss, options, needs = ctx.what = what
         ctx.save_for_backward(*tensors)
         value, backward = loss.portable(loss.inputs(*tensors), options, needs)  # type: ignore[misc]
-        if torch.compiler.is_compiling():
-            ctx.by_hand = backward
-            return value.clone()  # torch 2.11 gives a result of an in-place operator no gradient
         # Checkpointing and offloading exist to hold less, so under them backward starts again.
         ctx.by_hand = None if torch_private.saved_tensors_are_hooked() else backward
         return value
@@ -67,8 +64,6 @@ class ByHand(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors, backward = ctx.saved_tensors, ctx.by_hand
-        if torch.compiler.is_compiling():
-            return None, *backward(upstream)
         (loss, options, needs), ctx.by_hand = ctx.what, None
         if torch.is_grad_enabled():
             setup = Setup(options, False, upstream.dtype, tuple(needs))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import backends, projection, torch_private
 from .job import expected_upstream
-from .operators import compact, scatter, select
+from .operators import compact, qualified, scatter, select
 
 Flat = Sequence[Tensor | None]
 Recipe = Callable[..., Tensor]  # from a slice's tensors and the numbers, to its part of a sum
@@ -226,7 +226,7 @@ class _Sliced(torch.autograd.Function):
 
 
 @torch.library.custom_op(
-    "kdkernels::sliced", mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
+    qualified("sliced"), mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
 )
 def _operator(
     given: list[Tensor],

@@ -86,7 +86,7 @@ def portable(layer: Pair[Tensor], options: Options) -> WithBackward[Tensor]:
         value, slopes = _on_maps(student, teacher, options)
         if not _is_enough(value, slopes):
             value, slopes = _in_float64(student, teacher, options)
-    elif variant != "paper" and torch.compiler.is_compiling() and student.is_cpu and p == 2:
+    elif variant != "paper" and backends.is_traced(student) and student.is_cpu and p == 2:
         value, slopes = _checked(*_on_maps(student, teacher, options), student, teacher, variant)
     else:
         value, slopes = _in_float64(student, teacher, options)

@@ -69,7 +69,7 @@ def _direct(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
 
     def backward(upstream: Tensor) -> Tensor:
         along = (error * units).sum((1, 2), keepdim=True)
-        factor = _reciprocal(distances).mul_(a).mul_(upstream * (2 / len(student)))
+        factor = _reciprocal(distances).mul_(a).mul_(upstream * (2 / student.shape[0]))
         return products.times(error.addcmul_(units, along, value=-1).mul_(factor), student, student)
 
     return distances.mean(), backward
@@ -83,7 +83,7 @@ def _thin(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
     distances = (first.sign() + second.sign() - 2 * cosine).clamp_(min=0).sqrt_()
 
     def backward(upstream: Tensor) -> Tensor:
-        factor = _reciprocal(distances) * (upstream * (2 / len(student)))
+        factor = _reciprocal(distances) * (upstream * (2 / student.shape[0]))
         own = ss.mul_(factor * cosine * _reciprocal(first))
         return products.thin_gradient(student, teacher, own, ts.mul_(factor * both))
 

@@ -16,7 +16,7 @@ _WORTH_TWO_PASSES = 64  # rows, from which a product costs more than forming S +
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() and left.numel() * right.shape[-1] <= _FUSED:
+    if backends.is_traced(left) and left.numel() * right.shape[-1] <= _FUSED:
         if right.stride(-2) == 1:
             return (left.unsqueeze(-2) * right.mT.unsqueeze(-3)).sum(-1)
         return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
@@ -103,7 +103,7 @@ def squared_distance(
     """`scale` times the sum over samples of ‖a S Sᵀ - b T Tᵀ‖²."""
     ratio, scale = b / a, scale * a * a
     if is_thin(student, teacher):
-        large = torch.compiler.is_compiling() and student.is_cpu and student.numel() > _FUSED
+        large = backends.is_traced(student) and student.is_cpu and student.numel() > _FUSED
         squares, ss, ts = (_thin_operator if large else _thin_distance)(student, teacher, ratio)
 
         def backward(upstream: Tensor) -> Tensor:

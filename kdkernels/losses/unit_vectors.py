@@ -57,7 +57,7 @@ def unit_distance(
         units, theirs = rows[0] * own, rows[1] * other
     error = units - theirs
     squares = (error * error).sum(1, keepdim=True)
-    scale = 1 / (error.numel() if squared else len(error))
+    scale = 1 / (error.numel() if squared else error.shape[0])
 
     def backward(upstream: Tensor) -> Tensor:
         if usual:  # both then have length 1
