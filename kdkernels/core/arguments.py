@@ -14,6 +14,7 @@ Features = Tensor | Sequence[Tensor]
 Weight = Tensor | Sequence[Tensor | None] | None
 
 POOL_ADVICE = "the positions must agree: pool the larger with adaptive_avg_pool2d"
+SYMBOLS = torch.SymFloat, torch.SymInt  # numbers that change between calls of a compiled graph
 _LISTS = list, tuple, torch.nn.ParameterList
 _FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 
@@ -28,9 +29,8 @@ def zip_layers(shared: dict[str, Any] | None = None, **features: object) -> list
     (name, first), (other_name, second) = features.items()
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         rest = shared.values() if shared else ()
-        usual = first.dtype in _FLOATS and second.dtype in _FLOATS and first.device == second.device
-        if usual and not any([isinstance(each, _LISTS) for each in rest]):
-            return [(first, second, *rest)]
+        if not (rest and any([isinstance(each, _LISTS) for each in rest])):
+            return [(*floats(first, second, name, other_name), *rest)]
     columns: list[Any] = [each if isinstance(each, _LISTS) else (each,) for each in (first, second)]
     count = len(columns[0])
     if shared:
@@ -48,10 +48,15 @@ def zip_layers(shared: dict[str, Any] | None = None, **features: object) -> list
             kinds = f"got {type(student).__name__} and {type(teacher).__name__}"
             raise TypeError(f"{name} and {other_name} must be tensors or lists of them: {kinds}")
         same_device(columns[0][0], student, name)
-        same_device(student, teacher, other_name)
-        if student.dtype not in _FLOATS or teacher.dtype not in _FLOATS:
-            layers[index] = (floating(student, name), floating(teacher, other_name), *layer[2:])
+        layers[index] = *floats(student, teacher, name, other_name), *layer[2:]
     return layers
+
+
+def floats(first: Tensor, second: Tensor, name: str, other_name: str) -> tuple[Tensor, Tensor]:
+    """Both in floating point, and on one device."""
+    if first.dtype in _FLOATS and second.dtype in _FLOATS and first.device == second.device:
+        return first, second
+    return floating(first, name), floating(same_device(first, second, other_name), other_name)
 
 
 def _shapes(layers: Iterable[object]) -> list[tuple[int, ...]]:
@@ -101,13 +106,13 @@ def number(value: Any, name: str) -> float:
 def scalar(value: Any, like: Tensor) -> Tensor:
     # A product keeps the value symbolic under torch.compile, where torch.full would fix it.
     one = like.new_ones((), dtype=torch.promote_types(like.dtype, torch.float32))
-    return one * (value if isinstance(value, int | float) else torch.as_tensor(value))
+    return one * (value if isinstance(value, (int, float, *SYMBOLS)) else torch.as_tensor(value))
 
 
 def is_seen_negative(x: Any) -> bool:
     """Whether a number or a tensor has a negative entry, where the host can look at once."""
     if not isinstance(x, Tensor):
-        return isinstance(x, Real) and x < 0
+        return isinstance(x, (Real, *SYMBOLS)) and x < 0
     visible = backends.host_can_read(x) and x.dtype != torch.bool and x.numel() > 0
     return visible and x.detach().amin().item() < 0
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from .torch_private import TRACERS, transformed
 
@@ -47,7 +47,8 @@ def uses_kernels(tensor: torch.Tensor) -> bool:
 
 def capability(device: torch.device) -> tuple[int, int]:
     """Below (8, 0) Triton uses no tensor cores. Without a card, kernels are planned for an H100."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    real = device.type == "cuda" and torch.cuda.is_initialized()  # a fake tensor needs no card
+    return torch.cuda.get_device_capability(device) if real else (9, 0)
 
 
 def is_autocast(tensor: torch.Tensor) -> bool:
@@ -62,4 +63,4 @@ def is_traced(tensor: torch.Tensor) -> bool:
 
 def host_can_read(tensor: torch.Tensor) -> bool:
     """Whether Python may branch on the values, with no wait and no graph break."""
-    return not is_compiling() and tensor.is_cpu and type(tensor) in PLAIN and not transformed()
+    return tensor.is_cpu and type(tensor) in PLAIN and not (is_dynamo_compiling() or transformed())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import backends, maths, operators, portable, torch_private
+from . import backends, maths, operators, portable, torch_private, tracing
 from .job import Call, Composite, Job, Layer, Options, Setup, by_layer, is_unreduced
 from .portable import Portable
 from .torch_private import transformed
@@ -46,7 +46,7 @@ class Loss(Generic[Layer, Options]):
         self.is_feature = tuple(name in self.features for name in self.inputs.__annotations__)
         both = self.features + self.coefficients
         self.has_kernel_gradient = tuple(name in both for name in self.inputs.__annotations__)
-        self.whole_operator = operators.register_whole(self)
+        tracing.register(self.name, self._from_lists)
         if self.kernels:
             self.load_kernels = functools.cache(self.kernels)
             self.operator, self.gradient_operator = operators.register(self)
@@ -54,6 +54,7 @@ class Loss(Generic[Layer, Options]):
     def function(self, check: Callable[P, Job[Layer, Options] | Composite]) -> Callable[P, Tensor]:
         """Turn a function that checks its arguments into the public one. See `reference_of`."""
         public = _finishing(check, self.__call__, exact=False)
+        tracing.register(check.__name__, public)
         public.reference = _finishing(check, self.reference, exact=True)
         public.reference.__module__ = "kdkernels.reference"
         return public
@@ -61,25 +62,24 @@ class Loss(Generic[Layer, Options]):
     def reference(self, job: Job[Layer, Options]) -> Tensor:
         return self._on_whole_tensors(lambda whole: self.evaluate(self.formula, whole), job)
 
-    def __call__(self, job: Job[Layer, Options]) -> Tensor:
-        if is_dynamo_compiling() and not transformed():
-            tensors = [x for layer in job.layers for x in layer]
-            return self.whole_operator(tensors, backends.forced, job.per_layer, *job.options)
-        return self.run(job)
+    def _from_lists(self, layers: Sequence[Flat], options: Any, per_layer: bool) -> Tensor:
+        return self(Job([self.inputs(*x) for x in layers], self.options(*options), per_layer))
 
-    def run(self, job: Job[Layer, Options], unwrapped: bool = False) -> Tensor:
-        tensors = [x for layer in job.layers for x in layer]
+    def __call__(self, job: Job[Layer, Options], unwrapped: bool = False) -> Tensor:
+        if is_dynamo_compiling():
+            traced = tracing.call(self.name, job, {})
+            return self.reference(job) if traced is None else traced
+        layers = job.layers
+        tensors = [x for layer in layers for x in layer] if len(layers) > 1 else layers[0]
         first, usual = tensors[0], _is_usual(tensors)
         if not (usual or unwrapped):
-            return self._on_whole_tensors(lambda whole: self.run(whole, unwrapped=True), job)
+            return self._on_whole_tensors(lambda whole: self(whole, unwrapped=True), job)
         if not (self.kernels and backends.uses_kernels(first)) or (
-            self.tensor_cores
-            and (usual or backends.is_traced(first))
-            and backends.capability(first.device) < (8, 0)
+            self.tensor_cores and backends.capability(first.device) < (8, 0)
         ):
             return self.evaluate(self._portably, job)
         dtype, learning = torch.float32, False
-        for x, is_feature in zip(tensors, self.is_feature * len(job.layers), strict=True):
+        for x, is_feature in zip(tensors, self.is_feature * len(layers), strict=True):
             if x is not None:
                 if not x.numel():
                     return self.evaluate(self._portably, job)
@@ -99,38 +99,44 @@ class Loss(Generic[Layer, Options]):
         tensors = [x for layer in job.layers for x in layer]
         sharded = [x for x in tensors if hasattr(x, "device_mesh")]
         tensors = [x.full_tensor() if hasattr(x, "device_mesh") else x for x in tensors]
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and not is_dynamo_compiling():
             tensors = [x.clone() if x is not None and x.is_inference() else x for x in tensors]
         loss = run(Job(by_layer(self.inputs, tensors), job.options, job.per_layer))
         return type(sharded[0]).from_local(loss, sharded[0].device_mesh) if sharded else loss
 
     def _portably(self, layer: Layer, options: Options) -> Tensor:
-        needs = [x is not None and x.requires_grad for x in layer]
-        learning = torch.is_grad_enabled() and True in needs
-        learned = learning and any(map(operator.gt, needs, self.is_feature))  # as a weight may be
-        if not self.portable or learned or transformed():
+        learning, by_hand = False, not transformed()
+        if torch.is_grad_enabled():
+            for x, is_feature in zip(layer, self.is_feature, strict=False):
+                if x is not None and x.requires_grad:
+                    learning, by_hand = True, by_hand and is_feature  # a weight may be learned
+        if not (self.portable and by_hand):
             wide = self._map(maths.widest, layer) if self.formula_cancels else layer
             return self.formula(wide, options).to(layer[0].dtype)
         if learning:
-            return portable.ByHand.apply((self, options, needs), *layer)
-        return self.portable(layer, options, [False] * len(needs))[0]
+            return portable.ByHand.apply((self, layer, options), *layer)
+        return self.portable(layer, options, [False] * len(layer))[0]
 
     def evaluate(self, form: Form[Layer, Options], job: Job[Layer, Options]) -> Tensor:
-        if backends.is_autocast(job.layers[0][0]):
-            with torch.autocast(job.layers[0][0].device.type, enabled=False):
+        layers, options, per_layer = job
+        if backends.is_autocast(layers[0][0]):
+            with torch.autocast(layers[0][0].device.type, enabled=False):
                 return self.evaluate(form, job)
-        losses = []
-        for layer in job.layers:
-            dtypes, empty = set(), False
-            for x in itertools.compress(layer, self.is_feature):
-                if x is not None:
-                    dtypes.add(x.dtype)
-                    empty = empty or not x.numel()
-            if dtypes != {torch.float32}:
-                dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-                layer = self._map(functools.partial(Tensor.to, dtype=dtype), layer)
-            losses.append((self.formula if empty else form)(layer, job.options))
-        return torch.stack(losses) if job.per_layer else sum(losses[1:], losses[0])
+        if len(layers) == 1 and not per_layer:
+            return self._widened(form, layers[0], options)
+        losses = [self._widened(form, layer, options) for layer in layers]
+        return torch.stack(losses) if per_layer else sum(losses[1:], losses[0])
+
+    def _widened(self, form: Form[Layer, Options], layer: Layer, options: Options) -> Tensor:
+        for x in itertools.compress(layer, self.is_feature):
+            if x is not None and not (x.dtype is torch.float32 and x.numel()):
+                break
+        else:
+            return form(layer, options)
+        features = [x for x in itertools.compress(layer, self.is_feature) if x is not None]
+        wide = any([x.dtype is torch.float64 for x in features])
+        layer = self._map(lambda x: x.to(torch.float64 if wide else torch.float32), layer)
+        return (form if all([x.numel() > 0 for x in features]) else self.formula)(layer, options)
 
     def _map(self, change: Callable[[Tensor], Tensor], layer: Layer) -> Layer:
         both = zip(layer, self.is_feature, strict=True)
@@ -170,7 +176,7 @@ class Loss(Generic[Layer, Options]):
         """Without forward's call: by the formula if the kernels' would not do."""
         differentiable, needs = torch.is_grad_enabled(), setup.needs
         if not differentiable and self.kernels_differentiate(needs):
-            if _is_usual([upstream, *tensors]) and not torch.compiler.is_compiling():
+            if not is_dynamo_compiling() and _is_usual([upstream, *tensors]):
                 return self.recompute(tensors, setup, upstream, state)
             rest = list(needs), setup.per_layer, setup.dtype, *setup.options
             grads = self.gradient_operator(upstream, state, *operators.compact(tensors), *rest)
@@ -190,14 +196,20 @@ def reference_of(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 
 def _finishing(check: Callable[..., object], finish: Callable[..., Tensor], exact: bool) -> Any:
+    name = check.__name__
+
     def function(*args: object, **kwargs: object) -> Tensor:
+        if is_dynamo_compiling() and not exact:
+            traced = tracing.call(name, args, kwargs)
+            if traced is not None:
+                return traced
         job = check(*args, **kwargs)
         if isinstance(job, Composite):
             return job.reference() if exact else job.value()
         return finish(job)
 
     # torch.compile limits the graphs of a code object, so each function gets its own.
-    function.__code__ = function.__code__.replace(co_name=check.__name__)
+    function.__code__ = function.__code__.replace(co_name=name)
     public: Any = functools.wraps(check)(function)
     public.__signature__ = inspect.signature(check).replace(return_annotation=Tensor)
     return public
@@ -205,9 +217,10 @@ def _finishing(check: Callable[..., object], finish: Callable[..., Tensor], exac
 
 def _is_usual(tensors: Flat) -> bool:
     """Whether all are plain tensors that autograd can save."""
-    saved = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     for x in tensors:
-        if x is not None and (type(x) not in backends.PLAIN or (saved and x.is_inference())):
+        if x is not None and (
+            type(x) not in backends.PLAIN or (x.is_inference() and torch.is_grad_enabled())
+        ):
             return False
     return True
 

@@ -1,9 +1,8 @@
-"""A loss as operators, for torch.compile and for tensor subclasses.
+"""A loss's kernels as two opaque operators, for torch.compile and for tensor subclasses.
 
 Eager calls on plain tensors skip their overhead.
 """
 
-import contextlib
 import functools
 import glob
 import hashlib
@@ -14,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import backends
 from .job import Job, Setup, by_layer, is_unreduced
 from .portable import laid_out_as
 
@@ -37,36 +35,21 @@ def qualified(name: str) -> str:
     return f"kdkernels::{name}.v{source_digest()}"
 
 
-def _define(name: str, schema: str, function: Callable[..., Any], key: str, **options: Any) -> Any:
+def define(
+    name: str, schema: str, function: Callable[..., Any], keys: Sequence[str], **options: Any
+) -> Any:
     torch.library.define(qualified(name), schema, lib=_LIBRARY, **options)
-    _LIBRARY.impl(qualified(name), function, key)
+    for key in keys:
+        _LIBRARY.impl(qualified(name), function, key)
     return getattr(getattr(torch.ops.kdkernels, name), f"v{source_digest()}")
-
-
-def _options(loss: "Loss[Any, Any]") -> list[str]:
-    return [f"{kind.__name__} {name}" for name, kind in loss.options.__annotations__.items()]
-
-
-def register_whole(loss: "Loss[Any, Any]") -> Callable[..., Tensor]:
-    """Dynamo stops at this operator, and so checks no guard on the Python behind it at each call.
-
-    The rest of the compiler traces through it, and can cache what it makes.
-    """
-
-    def run(tensors: list[Tensor | None], forced: Any, per_layer: bool, *values: object) -> Tensor:
-        with backends.backend(forced) if forced else contextlib.nullcontext():
-            return loss.run(Job(by_layer(loss.inputs, tensors), loss.options(*values), per_layer))
-
-    inputs = ", ".join(["Tensor?[] tensors", "str? backend", "bool per_layer", *_options(loss)])
-    return _define(loss.name, f"({inputs}) -> Tensor", run, "CompositeImplicitAutograd")
 
 
 def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..., Any]]:
     """The kernels' value and their gradients, as two opaque operators."""
-    options = _options(loss)
+    options = [f"{kind.__name__} {name}" for name, kind in loss.options.__annotations__.items()]
     rest = ", ".join(["bool per_layer", "ScalarType dtype", *options])
 
-    define = functools.partial(torch.library.custom_op, mutates_args=(), tags=_TAGS)
+    custom = functools.partial(torch.library.custom_op, mutates_args=(), tags=_TAGS)
 
     def named(needs: Sequence[bool], per_layer: bool, dtype: torch.dtype, *values: object) -> Setup:
         return Setup(loss.options(*values), per_layer, dtype, tuple(needs))
@@ -74,7 +57,7 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
     state_bytes = 0 if loss.one_pass else 1
     inputs = "Tensor[] given, bool[] present, bool[] needs"
 
-    @define(qualified(f"{loss.name}_value"), schema=f"({inputs}, {rest}) -> (Tensor, Tensor)")
+    @custom(qualified(loss.name), schema=f"({inputs}, {rest}) -> (Tensor, Tensor)")
     def forward(given: list[Tensor], present: list[bool], *rest: Any) -> tuple[Tensor, Tensor]:
         layers, setup = by_layer(loss.inputs, scatter(given, present)), named(*rest)
         if loss.one_pass or not loss.kernels_differentiate(setup.needs):
@@ -92,7 +75,7 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
             state_bytes, dtype=torch.uint8
         )
 
-    @define(
+    @custom(
         qualified(f"{loss.name}_gradients"),
         schema=f"(Tensor upstream, Tensor? state, {inputs}, {rest}) -> Tensor[]",
     )
@@ -124,13 +107,15 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
     return forward, gradients
 
 
-def opaque(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def opaque(
+    name: str, function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()
+) -> Any:
     """For CPU code that looks at its values, which torch.compile cannot trace. It has no autograd.
 
     `torch.library.custom_op` would take 20 µs more a call.
     """
-    schema = torch.library.infer_schema(function, mutates_args=())
-    operator = _define(name, schema, function, "CPU", tags=_TAGS)
+    schema = torch.library.infer_schema(function, mutates_args=mutates)
+    operator = define(name, schema, function, ["CPU"], tags=_TAGS)
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
     return operator
 

@@ -54,23 +54,23 @@ def laid_out_as(grad: Any, tensor: Any) -> Any:
 class ByHand(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, what: tuple["Loss[Any, Any]", Any, Any], *tensors: Any) -> Tensor:
-        loss, options, needs = ctx.what = what
+        loss, layer, options = what
         ctx.save_for_backward(*tensors)
-        value, backward = loss.portable(loss.inputs(*tensors), options, needs)  # type: ignore[misc]
+        value, backward = loss.portable(layer, options, ctx.needs_input_grad[1:])  # type: ignore[misc]
         # Checkpointing and offloading exist to hold less, so under them backward starts again.
-        ctx.by_hand = None if torch_private.saved_tensors_are_hooked() else backward
+        ctx.kept = loss, options, None if torch_private.saved_tensors_are_hooked() else backward
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, backward = ctx.saved_tensors, ctx.by_hand
-        (loss, options, needs), ctx.by_hand = ctx.what, None
-        if torch.is_grad_enabled():
-            setup = Setup(options, False, upstream.dtype, tuple(needs))
-            return None, *loss.gradients(tensors, setup, upstream)
         if backends.is_autocast(upstream):
-            ctx.by_hand = backward
             with torch.autocast(upstream.device.type, enabled=False):
                 return ByHand.backward(ctx, upstream)
-        backward = backward or loss.portable(loss.inputs(*tensors), options, needs)[1]
+        tensors, (loss, options, backward) = ctx.saved_tensors, ctx.kept
+        ctx.kept = loss, options, None
+        if torch.is_grad_enabled():
+            setup = Setup(options, False, upstream.dtype, ctx.needs_input_grad[1:])
+            return None, *loss.gradients(tensors, setup, upstream)
+        if backward is None:
+            backward = loss.portable(loss.inputs(*tensors), options, ctx.needs_input_grad[1:])[1]
         return None, *map(laid_out_as, backward(upstream), tensors)

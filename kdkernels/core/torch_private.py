@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 Hook = Callable[..., object]
 TRACERS = FakeTensor, FunctionalTensor

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
 from ..core.maths import UNIT_FLOOR, matrices, mean, norm, unit, widest
 from ..core.operators import opaque
-from ..core.portable import WithBackward, laid_out_as, symmetric
+from ..core.portable import WithBackward, symmetric
 from .unit_vectors import unit_distance
 
 # Maps nearer than this leave float32 too few digits of their difference.
@@ -54,7 +53,9 @@ def _on_maps(
 
 
 def _in_float64(student: Tensor, teacher: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    value, slopes = _on_maps(widest(student), widest(teacher), options, guarded=True)
+    wide = widest(student), widest(teacher)
+    # The fourth power of any float32 is within float64's range.
+    value, slopes = _on_maps(*wide, options, guarded=options.p != 2 or wide[0] is student)
     # The slopes of higher powers can leave float32's range.
     return value.to(student.dtype), slopes.to(student.dtype) if options.p == 2 else slopes
 
@@ -63,18 +64,19 @@ def _is_enough(value: Tensor, slopes: Tensor) -> bool:
     return value.item() * slopes.shape[1] > _NEAR**2
 
 
-def _check(
-    value: Tensor, slopes: Tensor, student: Tensor, teacher: Tensor, variant: str
-) -> tuple[Tensor, Tensor]:
-    if _is_enough(value, slopes):
-        return value.clone(), slopes.clone()
-    value, again = _in_float64(student, teacher, Options(2, variant))
-    return value, laid_out_as(again, slopes)
+def _mend(value: Tensor, slopes: Tensor, student: Tensor, teacher: Tensor, variant: str) -> None:
+    if not _is_enough(value, slopes):
+        again, their_slopes = _in_float64(student, teacher, Options(2, variant))
+        value.copy_(again)
+        slopes.copy_(their_slopes)
 
 
-_checked = opaque(
-    "attention_check", _check, lambda x, y, *_: (torch.empty_like(x), torch.empty_like(y))
-)
+_mended = opaque("attention_mend", _mend, lambda *_: None, mutates=("value", "slopes"))
+
+
+def _is_worth_a_look(student: Tensor, teacher: Tensor) -> bool:
+    """In a compiled graph, where float64 is slow only along the axis that is in memory."""
+    return student.numel() + teacher.numel() > (2**15 if student.stride(1) == 1 else 2**19)
 
 
 @symmetric
@@ -86,8 +88,15 @@ def portable(layer: Pair[Tensor], options: Options) -> WithBackward[Tensor]:
         value, slopes = _on_maps(student, teacher, options)
         if not _is_enough(value, slopes):
             value, slopes = _in_float64(student, teacher, options)
-    elif variant != "paper" and backends.is_traced(student) and student.is_cpu and p == 2:
-        value, slopes = _checked(*_on_maps(student, teacher, options), student, teacher, variant)
+    elif (
+        variant != "paper"
+        and backends.is_traced(student)
+        and student.is_cpu
+        and p == 2
+        and _is_worth_a_look(student, teacher)
+    ):
+        value, slopes = _on_maps(student, teacher, options)
+        _mended(value, slopes, student, teacher, variant)
     else:
         value, slopes = _in_float64(student, teacher, options)
 

@@ -143,7 +143,10 @@ def _options(raw: bool, floor: float, constant: float, reduction: str) -> Option
 
 def _layer(mean: Tensor, var: Any, target: Tensor, weight: Any, name: str) -> Inputs[Tensor]:
     if not isinstance(var, Tensor):
-        if not (isinstance(var, Real) or (isinstance(var, np.ndarray) and var.ndim == 0)):
+        if not (
+            isinstance(var, (Real, *arguments.SYMBOLS))
+            or (isinstance(var, np.ndarray) and var.ndim == 0)
+        ):
             raise TypeError(f"{name} must be a tensor or a number, not {type(var).__name__}")
         var = arguments.scalar(var, mean)
     elif var.shape != mean.shape and not arguments.broadcasts(var.shape, mean.shape):

@@ -1,5 +1,6 @@
 """`kd_loss` with its checks, and the modules and losses that are built on it."""
 
+import functools
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ...core import Features, Job, arguments, backends
 from ...core.job import Composite
@@ -15,7 +17,7 @@ from ...core.loss import reference_of
 from ..gram import gram_loss
 from . import lazy
 from .described import LazyLogits, TopK, shape_of
-from .forms import KD, Inputs, Number, Options, without_classes
+from .forms import COEFFICIENTS, KD, Inputs, Number, Options, without_classes
 
 LOGIT_SHARE, GRAM_SHARE = 0.3, 0.7
 
@@ -36,7 +38,7 @@ def _coefficient(value: Any, name: str, logits: Tensor) -> tuple[Tensor | None, 
     """A value that may change at each step: as a tensor beside the logits, or else as a number."""
     above = 0 if name == "temperature" else -1e30
     value = value.item() if isinstance(value, np.generic) else value
-    is_number = type(value) is float or isinstance(value, Real)
+    is_number = isinstance(value, (float, *arguments.SYMBOLS, Real))
     if not is_number:
         value = torch.as_tensor(value)
         if value.numel() != 1:
@@ -45,10 +47,26 @@ def _coefficient(value: Any, name: str, logits: Tensor) -> tuple[Tensor | None, 
         raise ValueError(f"{name} must be finite{' and above 0' * (above == 0)}, not {value}")
     if not is_number:
         return value.reshape(()).to(logits.device, non_blocking=not logits.is_cpu), 1.0
-    # An operator's numbers are constants to torch.compile.
-    if torch.compiler.is_compiling():
+    # As an option, a symbol would become a constant. Dynamo does not say which numbers are symbols.
+    if isinstance(value, arguments.SYMBOLS) or is_dynamo_compiling():
         return arguments.scalar(value, logits), 1.0
     return None, float(value)
+
+
+def _settle(
+    like: Any, dim: int, ignore_index: int, reduction: str, beta: float, *numbers: Any
+) -> tuple[Sequence[Tensor | None], Options]:
+    """The three coefficients where they are tensors, and the options."""
+    beta = arguments.number(beta, "beta")
+    if not 0 <= beta <= 1:
+        raise ValueError(f"beta must be from 0, for forward KL, to 1, for reverse KL, not {beta}")
+    both = [_coefficient(x, name, like) for x, name in zip(numbers, COEFFICIENTS, strict=True)]
+    options = Options(dim, int(ignore_index), reduction, *[number for _, number in both], beta)
+    return [held for held, _ in both], options
+
+
+_settle_constants = functools.lru_cache(maxsize=64)(functools.partial(_settle, None))
+_CONSTANTS = frozenset((int, float, str))
 
 
 def _checked_labels(labels: Tensor, shape: tuple[int, ...], dim: int, ignored: int) -> Tensor:
@@ -95,9 +113,7 @@ def kd_loss(
     teacher: Any = teacher_logits
     dense = isinstance(student, Tensor) and isinstance(teacher, Tensor)
     if dense:
-        ((student, teacher),) = arguments.zip_layers(
-            None, student_logits=student, teacher_logits=teacher
-        )
+        student, teacher = arguments.floats(student, teacher, "student_logits", "teacher_logits")
         shape, like = student.shape, student
         if shape != teacher.shape:
             advice = "both need the same samples and classes; slice a padded vocabulary"
@@ -111,10 +127,11 @@ def kd_loss(
         student, teacher = F.pad(student[..., None], (1, 0)), F.pad(teacher[..., None], (1, 0))
         shape, dim = student.shape, -1
     dim = class_axis(shape, dim)
-    ignore_index = int(ignore_index)
-    beta = arguments.number(beta, "beta")
-    if not 0 <= beta <= 1:
-        raise ValueError(f"beta must be from 0, for forward KL, to 1, for reverse KL, not {beta}")
+    given = dim, ignore_index, reduction, beta, temperature, kd_weight, ce_weight
+    if is_dynamo_compiling() or not _CONSTANTS.issuperset(map(type, given)):
+        held, options = _settle(like, *given)
+    else:
+        held, options = _settle_constants(*given)
     if shape[dim] == 1:
         raise ValueError(
             f"logits of shape {tuple(shape)} have one class on axis {dim}, and its softmax is "
@@ -122,17 +139,13 @@ def kd_loss(
         )
     if labels is not None:
         labels = arguments.same_device(
-            like, _checked_labels(labels, shape, dim, ignore_index), "labels"
+            like, _checked_labels(labels, shape, dim, options.ignore_index), "labels"
         )
     if weight is not None:
         if isinstance(weight, Tensor) and weight.ndim == len(shape) and weight.shape[dim] == 1:
             weight = weight.squeeze(dim)
         arguments.checked_weight(weight, without_classes(shape, dim), like)
-    held_t, number_t = _coefficient(temperature, "temperature", like)
-    held_kd, number_kd = _coefficient(kd_weight, "kd_weight", like)
-    held_ce, number_ce = _coefficient(ce_weight, "ce_weight", like)
-    layer = Inputs(student, teacher, labels, weight, held_t, held_kd, held_ce)
-    options = Options(dim, ignore_index, reduction, number_t, number_kd, number_ce, beta)
+    layer = Inputs(student, teacher, labels, weight, *held)
     job = arguments.reduced(Job([layer], options))
     return job if dense else lazy.composite(layer, options, shape, like)
 
@@ -188,16 +201,19 @@ class KDLoss(nn.Module):
         labels: Tensor | None = None,
         weight: Tensor | None = None,
     ) -> Tensor:
-        names = "temperature", "dim", "reduction", "kd_weight", "ce_weight", "ignore_index"
-        options = {name: getattr(self, name) for name in names}
         return kd_loss(
             student_logits,
             teacher_logits,
-            labels=labels,
-            weight=weight,
+            self.temperature,
             beta=self.beta,
+            dim=self.dim,
+            weight=weight,
+            reduction=self.reduction,
+            labels=labels,
+            kd_weight=self.kd_weight,
+            ce_weight=self.ce_weight,
+            ignore_index=self.ignore_index,
             binary=self.binary,
-            **options,
         )
 
 

@@ -5,8 +5,8 @@ apart, their ratio gives v well enough. Nearer, v comes from the difference of t
 """
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,13 +19,9 @@ if TYPE_CHECKING:
 
 # The Taylor series of (exp(u) - 1 - u) / u**2. Below NEAR, 6 terms fill float32 and 14 float64.
 NEAR, SERIES = 0.5, tuple(1 / math.factorial(k) for k in range(2, 16))
+_LANES = 16
 _FEW = 2**14  # logits, for which a look ahead costs more than it can save
-
-
-class _Compared(NamedTuple):
-    q: Tensor
-    gap: Tensor  # r - q
-    v: Tensor
+_Compared = tuple[Tensor, Tensor, Tensor]  # q, the gap r - q, and v
 
 
 def _exact_ratio(logits: Sequence[Tensor], rate: Any, tops: Any, peaks: Any) -> Tensor:
@@ -38,6 +34,17 @@ def _exact_ratio(logits: Sequence[Tensor], rate: Any, tops: Any, peaks: Any) -> 
     if not (backends.host_can_read(v) and math.isfinite(v.sum())):
         v.masked_fill_(student == teacher, 0)  # for a class that is -inf on both sides
     return v.sub_(tops[1] - tops[0]).add_(rounding).mul_(rate).add_((peaks[1] / peaks[0]).log_())
+
+
+def _softmax_for(logits: Tensor, dim: int) -> Callable[[Tensor, int], Tensor]:
+    """torch's is quickest along memory, unless the classes are too few to fill a vector."""
+    if logits.shape[dim] >= _LANES:
+        axis = logits.ndim - 1 if logits.stride(dim) == 1 else dim
+    else:
+        axis = 0 if dim == logits.ndim - 1 and logits.numel() > 32 * _LANES else dim
+    if axis == dim:
+        return torch.softmax
+    return lambda x, dim: x.movedim(dim, axis).softmax(axis).movedim(axis, dim)
 
 
 def _all_near(logits: Sequence[Tensor], q: Tensor, rate: float, dim: int) -> Tensor | None:
@@ -57,7 +64,7 @@ def _guarded(logits: Sequence[Tensor], rate: Any, weight: Tensor | None, dim: in
     sums = [x.sum(dim, keepdim=True) for x in (r, q)]
     peaks = [1 / x.masked_fill((sums[0] == 0) & (sums[1] == 0), 1) for x in sums]
     q = q.mul_(peaks[1])
-    return _Compared(q, r.mul_(peaks[0]).sub_(q), _exact_ratio(logits, rate, tops, peaks))
+    return q, r.mul_(peaks[0]).sub_(q), _exact_ratio(logits, rate, tops, peaks)
 
 
 def _linear(p: Tensor, y: Tensor) -> Tensor:
@@ -90,11 +97,14 @@ def _kl(p: Tensor, gap: Tensor, y: Tensor, dim: int, series: bool) -> tuple[Tens
 
 
 def _divergence(
-    found: _Compared, options: "Options", needs: Any, series: bool
+    found: _Compared, options: "Options", needs: Any, series: bool, summed: bool = False
 ) -> WithBackward[Any]:
     """Of each row. Backward takes a factor for each row, and leaves out that of the temperature."""
     (q, gap, v), dim, beta = found, options.dim, options.beta
-    rows, gap = _kl(q, gap, v, dim, series) if series or not beta else (q, gap)
+    if summed and not beta:
+        rows = torch.addcmul(gap, q, v).sum()
+    elif series or not beta:
+        rows, gap = _kl(q, gap, v, dim, series)
     if series:  # the gaps should sum to 0. What they sum to is the error of the two normalisers
         drift = gap.sum(dim, keepdim=True)
         excess = drift.log1p()
@@ -124,35 +134,38 @@ def _divergence(
 def _rows(
     logits: Sequence[Tensor], rate: Any, weight: Any, options: "Options", needs: Any
 ) -> WithBackward[Any]:
+    """Each row's divergence, or only their sum where no more is needed."""
     if options.beta > 0.5:  # the mixture is then nearer to the student
         mirror = options._replace(beta=1 - options.beta)
         rows, mirrored = _rows(logits[::-1], rate, weight, mirror, needs[::-1])
         return rows, lambda factor: mirrored(factor)[::-1]
     (student, teacher), dim, typical = logits, options.dim, math.nan
+    apart = options.reduction == "none"
     if backends.host_can_read(student):
-        q = (teacher if rate == 1 else teacher * rate).softmax(dim)
-        if q.numel() > _FEW and (near := _all_near(logits, q, float(rate), dim)) is not None:
-            return _divergence(_Compared(q, near, near), options, needs, series=True)
-        r = (student if rate == 1 else student * rate).softmax(dim)
+        rate, size = float(rate), student.numel()
+        factor = student.new_full((), rate)  # torch would convert a number at each use
+        softmax = _softmax_for(student, dim)
+        q = softmax(teacher if rate == 1 else teacher * factor, dim)
+        if size > _FEW and (near := _all_near(logits, q, rate, dim)) is not None:
+            return _divergence((q, near, near), options, needs, series=True)
+        r = softmax(student if rate == 1 else student * factor, dim)
         v = (q / r).log_().nan_to_num_(0, math.inf, -80)
-        gap = r.sub_(q)
-        rows, backward = _divergence(_Compared(q, gap, v), options, needs, series=False)
+        gap, summed = r.sub_(q), weight is None and not apart
+        rows, backward = _divergence((q, gap, v), options, needs, False, summed)
         if weight is None:
-            total, count = rows.sum().item(), rows.numel()
+            total, count = (rows.sum() if rows.ndim else rows).item(), size // student.shape[dim]
         else:
             shares = weight / weight.amax()
             total, count = (rows * shares).sum().item(), shares.sum().item()
         # Each row is off by about one rounding, and a mean of many by less. Five digits must stay.
-        typical = total / count * (1 if options.reduction == "none" else min(count**0.5, 10))
+        typical = total / count * (1 if apart else min(count**0.5, 10))
     if not math.isfinite(typical):
         return _divergence(_guarded(logits, rate, weight, dim), options, needs, series=True)
     if typical > (1.2e-2 if rows.itemsize == 4 else 2.2e-11):
         return rows, backward
     tops = [x.amax(dim, keepdim=True) for x in logits]
     peaks = [x.amax(dim, keepdim=True) for x in (torch.add(q, gap, out=v), q)]
-    return _divergence(
-        _Compared(q, gap, _exact_ratio(logits, rate, tops, peaks)), options, needs, True
-    )
+    return _divergence((q, gap, _exact_ratio(logits, rate, tops, peaks)), options, needs, True)
 
 
 def _cross_entropy(
@@ -187,17 +200,19 @@ def portable(
     elif reduction == "mean":
         scale = scale * (student.shape[dim] / student.numel())
     rows, soft = _rows((student, teacher), 1 / temperature, weight, options, needs[:2])
+    unreduced = reduction == "none"
     losses = rows * (scale * temperature)
+    losses = losses.sum() if losses.ndim and not unreduced else losses
     if labels is not None:
         labelled = (labels != options.ignore_index).to(student.dtype).unsqueeze(dim)
         shares = _shares(labelled if weight is None else labelled * weight, reduction) * ce_weight
         entropy, hard = _cross_entropy(student, labels.unsqueeze(dim), shares, dim)
-        losses = losses + entropy
+        losses = losses + (entropy if unreduced else entropy.sum())
 
     def backward(upstream: Tensor) -> Any:
-        upstream = upstream.unsqueeze(dim) if reduction == "none" else upstream
+        upstream = upstream.unsqueeze(dim) if unreduced else upstream
         own, theirs = soft(upstream * scale)
         own = own.add_(hard(upstream)) if hard is not None and needs[0] else own
         return own, theirs, None, None, None, None, None
 
-    return losses.squeeze(dim) if reduction == "none" else losses.sum(), backward
+    return losses.squeeze(dim) if unreduced else losses, backward
