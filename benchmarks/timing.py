@@ -19,6 +19,10 @@ from tools.traffic import count_traffic
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Step = Callable[[], Any]
 
+# On an AMD EPYC with torch 2.16, `log1p` and `expm1` take 20 times as long until a process has
+# once called `pow`. That would slow the alternatives' softplus, and not ours.
+torch.ones(2**20).pow(4)
+
 
 def synchronise() -> None:
     if DEVICE == "cuda":

@@ -14,7 +14,8 @@ Features = Tensor | Sequence[Tensor]
 Weight = Tensor | Sequence[Tensor | None] | None
 
 POOL_ADVICE = "the positions must agree: pool the larger with adaptive_avg_pool2d"
-SYMBOLS = torch.SymFloat, torch.SymInt  # numbers that change between calls of a compiled graph
+SYMBOLS: Any = torch.SymFloat, torch.SymInt  # numbers that change between calls of a compiled graph
+NUMBERS: Any = float, int, *SYMBOLS, Real
 _LISTS = list, tuple, torch.nn.ParameterList
 _FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16, torch.float64))
 
@@ -106,13 +107,13 @@ def number(value: Any, name: str) -> float:
 def scalar(value: Any, like: Tensor) -> Tensor:
     # A product keeps the value symbolic under torch.compile, where torch.full would fix it.
     one = like.new_ones((), dtype=torch.promote_types(like.dtype, torch.float32))
-    return one * (value if isinstance(value, (int, float, *SYMBOLS)) else torch.as_tensor(value))
+    return one * (value if isinstance(value, NUMBERS) else torch.as_tensor(value))
 
 
 def is_seen_negative(x: Any) -> bool:
     """Whether a number or a tensor has a negative entry, where the host can look at once."""
     if not isinstance(x, Tensor):
-        return isinstance(x, (Real, *SYMBOLS)) and x < 0
+        return isinstance(x, NUMBERS) and x < 0
     visible = backends.host_can_read(x) and x.dtype != torch.bool and x.numel() > 0
     return visible and x.detach().amin().item() < 0
 

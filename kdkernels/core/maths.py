@@ -1,9 +1,12 @@
 """The small operations that the formulas are written in."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from . import backends
 
 UNIT_FLOOR = 1e-12
 
@@ -47,6 +50,14 @@ def unit(vectors: Tensor, floor: float = UNIT_FLOOR, add_floor: bool = False) ->
     return torch.where(length < floor, scaled.detach(), scaled)
 
 
+def divisor(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor | float:
+    """The weights' sum, or infinity for 0: a mean over nothing is 0."""
+    total = weight.sum(dtype=dtype)
+    if not total.requires_grad and backends.host_can_read(total):
+        return total.item() or math.inf
+    return total.masked_fill(total == 0, math.inf)
+
+
 def reduce(losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
     if weight is not None:
         weight = weight.to(losses.dtype)
@@ -55,8 +66,7 @@ def reduce(losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
         return losses.sum() if reduction == "sum" else losses
     if weight is None:
         return mean(losses)
-    total = weight.sum() * (losses.numel() // max(weight.numel(), 1))
-    return losses.sum() / total.masked_fill(total == 0, torch.inf)
+    return losses.sum() / (divisor(weight) * max(losses.numel() // max(weight.numel(), 1), 1))
 
 
 def weighted(

@@ -35,10 +35,8 @@ def qualified(name: str) -> str:
     return f"kdkernels::{name}.v{source_digest()}"
 
 
-def define(
-    name: str, schema: str, function: Callable[..., Any], keys: Sequence[str], **options: Any
-) -> Any:
-    torch.library.define(qualified(name), schema, lib=_LIBRARY, **options)
+def define(name: str, schema: str, function: Callable[..., Any], keys: Sequence[str]) -> Any:
+    torch.library.define(qualified(name), schema, lib=_LIBRARY, tags=_TAGS)
     for key in keys:
         _LIBRARY.impl(qualified(name), function, key)
     return getattr(getattr(torch.ops.kdkernels, name), f"v{source_digest()}")
@@ -107,16 +105,14 @@ def register(loss: "Loss[Any, Any]") -> tuple[Callable[..., Tensor], Callable[..
     return forward, gradients
 
 
-def opaque(
-    name: str, function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()
-) -> Any:
-    """For CPU code that looks at its values, which torch.compile cannot trace. It has no autograd.
+def mender(name: str, function: Callable[..., None], *mended: str) -> Any:
+    """For CPU code that looks at values, which torch.compile cannot trace, and may overwrite some.
 
-    `torch.library.custom_op` would take 20 µs more a call.
+    It has no autograd. `torch.library.custom_op` would take 20 µs more a call.
     """
-    schema = torch.library.infer_schema(function, mutates_args=mutates)
-    operator = define(name, schema, function, ["CPU"], tags=_TAGS)
-    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    schema = torch.library.infer_schema(function, mutates_args=mended)
+    operator = define(name, schema, function, ["CPU"])
+    torch.library.register_fake(operator, lambda *_: None, lib=_LIBRARY)
     return operator
 
 

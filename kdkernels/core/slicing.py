@@ -39,13 +39,11 @@ def register(name: str, recipe: Recipe) -> None:
     _RECIPES[name] = recipe
 
 
-def rows_for(row_elements: int, weights: Flat) -> int:
+def rows_for(row_elements: int, like: Tensor, weights: Flat = ()) -> int:
     """How many rows a slice should have, if each row makes this many activations."""
-    given = [each for each in weights if each is not None]
-    device = "cpu" if given[0].is_cpu else "other"
-    budget = BUDGETS[device] // given[0].dtype.itemsize
-    least = _WEIGHT_PASSES[device] * sum([each.numel() for each in given])
-    return max(max(budget, least) // max(row_elements, 1), 1)
+    device = "cpu" if like.is_cpu else "other"
+    least = _WEIGHT_PASSES[device] * sum([each.numel() for each in weights if each is not None])
+    return max(max(BUDGETS[device] // like.dtype.itemsize, least) // max(row_elements, 1), 1)
 
 
 def can_slice(tensors: Flat) -> bool:

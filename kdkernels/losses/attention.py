@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
 from ..core.maths import UNIT_FLOOR, matrices, mean, norm, unit, widest
-from ..core.operators import opaque
+from ..core.operators import mender
 from ..core.portable import WithBackward, symmetric
 from .unit_vectors import unit_distance
 
@@ -40,75 +40,84 @@ def formula(layer: Pair[Tensor], options: Options) -> Tensor:
     return mean(norm(student - teacher) if options.variant == "paper" else (student - teacher) ** 2)
 
 
+def _powers(features: Tensor, options: Options) -> Tensor:
+    """torch's `pow` is quick only up to 3."""
+    if options.p % 2:
+        return _bases(features, options.variant).pow(options.p)
+    return features * features if options.p == 2 else (features * features).pow_(options.p / 2)
+
+
 def _on_maps(
     student: Tensor, teacher: Tensor, options: Options, guarded: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The loss, and its slope in each position's sum of powers."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, its slope in each position's sum of powers, and each sample's squared distance.
+
+    Past p = 2 a slope can leave float32's range, so there its root of degree p - 1 stands for it.
+    """
     (p, variant), samples = options, student.shape[0]
-    sums = [(x * x if p == 2 else _bases(x, variant).pow(p)).sum(1) for x in (student, teacher)]
-    maps = sums[0].reshape(samples, -1), sums[1].reshape(samples, -1)
+    own, theirs = [_powers(x, options).sum(1).reshape(samples, -1) for x in (student, teacher)]
     floor = floor_of(variant) * (student.shape[1] if variant == "code" else 1)
-    value, slopes = unit_distance(maps, floor, variant == "zoo", variant != "paper", guarded)
-    return value, slopes(value.new_full((), p))
+    value, backward, squares = unit_distance(
+        (own, theirs), floor, variant == "zoo", variant != "paper", guarded
+    )
+    slopes = backward(p)
+    return value, slopes.abs().pow_(1 / (p - 1)).copysign_(slopes) if p > 2 else slopes, squares
 
 
-def _in_float64(student: Tensor, teacher: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def _in_float64(student: Tensor, teacher: Tensor, options: Options) -> list[Tensor]:
     wide = widest(student), widest(teacher)
-    # The fourth power of any float32 is within float64's range.
-    value, slopes = _on_maps(*wide, options, guarded=options.p != 2 or wide[0] is student)
-    # The slopes of higher powers can leave float32's range.
-    return value.to(student.dtype), slopes.to(student.dtype) if options.p == 2 else slopes
+    # The sixth power of any float32 is within float64's range.
+    found = _on_maps(*wide, options, guarded=options.p > 3 or wide[0] is student)
+    return [x.to(student.dtype) for x in found[:2]]
 
 
-def _is_enough(value: Tensor, slopes: Tensor) -> bool:
-    return value.item() * slopes.shape[1] > _NEAR**2
+def _mend(
+    value: Tensor,
+    slopes: Tensor,
+    squares: Tensor,
+    student: Tensor,
+    teacher: Tensor,
+    p: float,
+    variant: str,
+) -> None:
+    """Compute again in float64 if float32 was not enough."""
+    distance = squares.amin().item() if variant == "paper" else value.item() * slopes.shape[1]
+    if not distance > _NEAR**2:
+        again = _in_float64(student, teacher, Options(p, variant))
+        value.copy_(again[0])
+        slopes.copy_(again[1])
 
 
-def _mend(value: Tensor, slopes: Tensor, student: Tensor, teacher: Tensor, variant: str) -> None:
-    if not _is_enough(value, slopes):
-        again, their_slopes = _in_float64(student, teacher, Options(2, variant))
-        value.copy_(again)
-        slopes.copy_(their_slopes)
-
-
-_mended = opaque("attention_mend", _mend, lambda *_: None, mutates=("value", "slopes"))
-
-
-def _is_worth_a_look(student: Tensor, teacher: Tensor) -> bool:
-    """In a compiled graph, where float64 is slow only along the axis that is in memory."""
-    return student.numel() + teacher.numel() > (2**15 if student.stride(1) == 1 else 2**19)
+_mend_operator = mender("attention_mend", _mend, "value", "slopes")
 
 
 @symmetric
 def portable(layer: Pair[Tensor], options: Options) -> WithBackward[Tensor]:
     """The maps are summed in float64, unless a CPU finds that float32 was enough."""
     (student, teacher, _), (p, variant) = layer, options
-    samples, _, *positions = student.shape
-    if variant != "paper" and backends.host_can_read(student):
-        value, slopes = _on_maps(student, teacher, options)
-        if not _is_enough(value, slopes):
-            value, slopes = _in_float64(student, teacher, options)
-    elif (
-        variant != "paper"
-        and backends.is_traced(student)
-        and student.is_cpu
-        and p == 2
-        and _is_worth_a_look(student, teacher)
-    ):
-        value, slopes = _on_maps(student, teacher, options)
-        _mended(value, slopes, student, teacher, variant)
+    seen = backends.host_can_read(student)
+    # In a compiled graph, a few sums in float64 take less time than a look.
+    if seen or (student.is_cpu and backends.is_traced(student) and not _are_few(student, teacher)):
+        value, slopes, squares = _on_maps(student, teacher, options)
+        (_mend if seen else _mend_operator)(value, slopes, squares, student, teacher, p, variant)
     else:
         value, slopes = _in_float64(student, teacher, options)
 
     def backward(upstream: Tensor) -> Tensor:
-        factors = (slopes * upstream).view(samples, 1, *positions)
+        factors = slopes.view(student.shape[0], 1, *student.shape[2:])
         if p == 2:
-            return student * factors
-        powers = _bases(student.to(slopes.dtype), variant).pow(p - 1)
-        powers = powers * student.sign() if variant == "zoo" else powers
-        return (powers * factors).to(student.dtype)
+            return student * (factors * upstream)
+        bases = _bases(student, variant)
+        bases, factors = (bases * factors.abs(), factors.sign()) if p > 2 else (bases, factors)
+        powers = bases.pow(p - 1).mul_(factors * upstream)
+        return powers.mul_(student.sign()) if variant == "zoo" else powers
 
     return value, backward
+
+
+def _are_few(student: Tensor, teacher: Tensor) -> bool:
+    """Inductor's float64 is slowest along the axis that is in memory."""
+    return student.numel() + teacher.numel() <= (2**15 if student.stride(1) == 1 else 2**19)
 
 
 def _kernels() -> Kernels[Pair[Tensor], Options]:

@@ -43,9 +43,8 @@ def portable(layer: Pair[Tensor], options: Options) -> WithBackward[Tensor]:
         a, b, scale = 1 / (channels * own), 1 / (channels * theirs), 1 / (samples * channels**2)
         value, backward = products.squared_distance(student, teacher, a, b, scale)
     else:
-        value, backward = (_thin if products.is_thin(student, teacher) else _direct)(
-            student, teacher
-        )
+        thin = products.is_thin(student, teacher, in_float64=True)
+        value, backward = (_thin if thin else _direct)(student, teacher)
     return value, lambda upstream: backward(upstream).view(layer.student.shape)
 
 
@@ -54,16 +53,16 @@ def _reciprocal(x: Tensor) -> Tensor:
     return x.reciprocal().nan_to_num_(math.nan, 0)
 
 
-def _direct(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
-    def unit_gram(rows: Tensor) -> tuple[Tensor, Tensor]:
-        grams = products.product(rows, rows)
-        shrink = _reciprocal(grams.flatten(1)[:, :: rows.shape[1] + 1].amax(1)).view(
-            -1, 1, 1
-        )  # its largest entry
-        scale = _reciprocal(products.sum_of_squares(grams.mul_(shrink)).sqrt_())
-        return grams.mul_(scale), scale * shrink
+def _unit_gram(rows: Tensor) -> tuple[Tensor, Tensor]:
+    grams = products.product(rows, rows)
+    largest = grams.flatten(1)[:, :: rows.shape[1] + 1].amax(1).view(-1, 1, 1)
+    shrink = _reciprocal(largest)
+    scale = _reciprocal(products.sum_of_squares(grams.mul_(shrink)).sqrt_())
+    return grams.mul_(scale), scale * shrink
 
-    (units, a), theirs = unit_gram(student), unit_gram(teacher)[0]
+
+def _direct(student: Tensor, teacher: Tensor) -> WithBackward[Tensor]:
+    (units, a), theirs = _unit_gram(student), _unit_gram(teacher)[0]
     error = theirs.neg_().add_(units)
     distances = products.sum_of_squares(error).sqrt_()
 

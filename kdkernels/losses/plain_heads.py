@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core import backends, torch_private
+from ..core import backends, slicing, torch_private
 from .heads import (
     Halves,
     Masks,
@@ -28,17 +28,22 @@ from .heads import (
 
 Weights = Sequence[Any]  # each layer's weight, and its bias or None
 KINDS = "pointwise", "factor", "folded"
+_WIDEST = 32  # times the features. Activations are taken to be no more, to spare small heads a look
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 class Plain(NamedTuple):
     kind: str
     weights: Weights  # in the dtype that the head computes in
-    row_elements: int  # that one sample's activations and their gradients take at once
+    rows: int  # that a slice may have
 
 
-def plain(head: nn.Module, student: Tensor, size: Size) -> Plain | None:
-    """`head` for these features and this size of output, or None if it must run as a module."""
+def plain(head: nn.Module, student: Tensor, teacher: Tensor) -> Plain | None:
+    """`head` for these features, or None if it must run as a module, or may as well."""
+    size, samples = teacher.shape[2:], student.shape[0]
+    most = _WIDEST * (student.numel() + teacher.numel()) // max(samples, 1)
+    if type(head) is not VariationalFactor and slicing.rows_for(most, student) >= samples:
+        return None
     layers: list[Any]
     kernels: Sequence[int | None]
     if type(head) is VariationalFactor:
@@ -66,7 +71,8 @@ def plain(head: nn.Module, student: Tensor, size: Size) -> Plain | None:
         kind, weights = "folded", _folded(weights)
     channels = [each.shape[0] for each in weights[2 * (kind == "folded") :: 2]]
     positions = max(math.prod(size), math.prod(student.shape[2:]))
-    return Plain(kind, weights, (sum(channels) + channels[-1] + max(channels)) * positions)
+    held = (sum(channels) + channels[-1] + max(channels)) * positions  # with their gradients
+    return Plain(kind, weights, slicing.rows_for(held, weights[0], weights))
 
 
 def _weights(layer: Any) -> Weights:

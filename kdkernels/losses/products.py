@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ..core import backends
-from ..core.operators import opaque
+from ..core.operators import mender
 from ..core.portable import WithBackward
 
 # BLAS may add a whole row in one float32 accumulator. Past this length that shows in the loss.
 _LONGEST_SUM, _PIECE = 2**16, 2**11
 _FUSED = 2**18  # multiplications, up to which a compiler's own loop beats a call of BLAS
+_FEW = 2**15
 _WORTH_TWO_PASSES = 64  # rows, from which a product costs more than forming S + T and S - T
 
 
@@ -39,17 +40,20 @@ def times(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
 
 
 def sum_of_squares(matrices: Tensor) -> Tensor:
-    """Of each matrix. Each row's is taken first, as one long sum would lose digits."""
+    """Of each matrix. Of many entries no copy is made, and no long sum, which would lose digits."""
+    if matrices.numel() <= _FEW:
+        return (matrices * matrices).sum((1, 2), keepdim=True)
     return torch.linalg.vector_norm(matrices, dim=2, keepdim=True).square_().sum(1, keepdim=True)
 
 
-def is_thin(student: Tensor, teacher: Tensor) -> bool:
+def is_thin(student: Tensor, teacher: Tensor, in_float64: bool) -> bool:
     """Whether products of columns are the cheaper.
 
-    They need float64, which MPS lacks, and which a card such as the T4 runs at 1/32 of the speed.
+    They may need float64, which MPS lacks, and which a card such as the T4 runs at 1/32 the speed.
     """
     columns = max(student.shape[2], teacher.shape[2])
-    return student.shape[1] >= (32 if student.is_cuda else 4) * columns and not student.is_mps
+    least = 32 if student.is_cuda else 4 if in_float64 else 3
+    return student.shape[1] >= least * columns and not student.is_mps
 
 
 def column_products(student: Tensor, teacher: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -59,36 +63,52 @@ def column_products(student: Tensor, teacher: Tensor, dtype: torch.dtype) -> lis
     return [product(s.mT, s.mT), product(t.mT, t.mT), product(t.mT, s.mT)]
 
 
-def _thin_distance(student: Tensor, teacher: Tensor, ratio: float) -> tuple[Tensor, Tensor, Tensor]:
-    """‖S Sᵀ - ratio T Tᵀ‖², SᵀS and TᵀS. In float64, unless the host sees that little cancels."""
-    for dtype in [student.dtype] * backends.host_can_read(student) + [torch.float64]:
-        ss, tt, ts = column_products(student, teacher, dtype)
-        first, second, cross = [sum_of_squares(x).sum(dtype=torch.float64) for x in (ss, tt, ts)]
-        terms = torch.add(first, second, alpha=ratio * ratio)
-        squares = torch.add(terms, cross, alpha=-2 * ratio)
-        if dtype == torch.float64:
-            break
-        # The roundings of many entries average out. Past this ratio, five digits would not stay.
-        averaged = min(math.sqrt(len(ss) * ss.shape[1]), 30)
-        if 1e-20 < 0.15 * terms.item() < squares.item() * averaged < math.inf:
-            break
-    return squares.clamp_(min=0), ss, ts
+def _thin_terms(student: Tensor, teacher: Tensor, ratio: float, dtype: torch.dtype) -> list[Tensor]:
+    """‖S Sᵀ - ratio T Tᵀ‖², SᵀS, TᵀS, and the positive terms of the first."""
+    ss, tt, ts = column_products(student, teacher, dtype)
+    first, second, cross = [sum_of_squares(x).sum(dtype=torch.float64) for x in (ss, tt, ts)]
+    terms = torch.add(first, second, alpha=ratio * ratio)
+    return [torch.add(terms, cross, alpha=-2 * ratio), ss, ts, terms]
 
 
-def _with_fixed_dtype(
-    student: Tensor, teacher: Tensor, ratio: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    squares, ss, ts = _thin_distance(student, teacher, ratio)
-    return squares, ss.double(), ts.double()
+def _is_enough(squares: Tensor, ss: Tensor, terms: Tensor) -> bool:
+    """The roundings of many entries average out. Past this ratio, five digits would not stay."""
+    averaged = min(math.sqrt(len(ss) * ss.shape[1]), 30)
+    return 1e-20 < 0.15 * terms.item() < squares.item() * averaged < math.inf
 
 
-def _shapes(student: Tensor, teacher: Tensor, ratio: float) -> list[Tensor]:
-    (samples, _, own), theirs = student.shape, teacher.shape[2]
-    shapes = (), (samples, own, own), (samples, theirs, own)
-    return [student.new_empty(each, dtype=torch.float64) for each in shapes]
+def _mend(
+    squares: Tensor,
+    ss: Tensor,
+    ts: Tensor,
+    terms: Tensor,
+    student: Tensor,
+    teacher: Tensor,
+    ratio: float,
+) -> None:
+    if not _is_enough(squares, ss, terms):
+        again = _thin_terms(student, teacher, ratio, torch.float64)
+        for old, new in zip((squares, ss, ts), again, strict=False):
+            old.copy_(new)
 
 
-_thin_operator = opaque("thin_distance", _with_fixed_dtype, _shapes)
+_mend_operator = mender("thin_mend", _mend, "squares", "ss", "ts")
+
+
+def _thin_distance(student: Tensor, teacher: Tensor, ratio: float) -> list[Tensor]:
+    """The first three of `_thin_terms`. In float64, unless a CPU sees that little cancels."""
+    if student.is_cpu and student.dtype != torch.float64:
+        if backends.is_traced(student):
+            *found, terms = [
+                x.double() for x in _thin_terms(student, teacher, ratio, student.dtype)
+            ]
+            _mend_operator(*found, terms, student, teacher, ratio)
+            return found
+        if backends.host_can_read(student):
+            *found, terms = _thin_terms(student, teacher, ratio, student.dtype)
+            if _is_enough(found[0], found[1], terms):
+                return found
+    return _thin_terms(student, teacher, ratio, torch.float64)[:3]
 
 
 def thin_gradient(student: Tensor, teacher: Tensor, own: Tensor, theirs: Tensor) -> Tensor:
@@ -102,15 +122,14 @@ def squared_distance(
 ) -> WithBackward[Tensor]:
     """`scale` times the sum over samples of ‖a S Sᵀ - b T Tᵀ‖²."""
     ratio, scale = b / a, scale * a * a
-    if is_thin(student, teacher):
-        large = backends.is_traced(student) and student.is_cpu and student.numel() > _FUSED
-        squares, ss, ts = (_thin_operator if large else _thin_distance)(student, teacher, ratio)
+    if is_thin(student, teacher, in_float64=False):
+        squares, ss, ts = _thin_distance(student, teacher, ratio)
 
         def backward(upstream: Tensor) -> Tensor:
             factor = upstream.double() * (4 * scale)
             return thin_gradient(student, teacher, ss.mul_(factor), ts.mul_(factor * ratio))
 
-        return (squares * scale).to(student.dtype), backward
+        return (squares.clamp(min=0) * scale).to(student.dtype), backward
     if student.shape == teacher.shape and student.shape[1] >= _WORTH_TWO_PASSES and ratio == 1:
         half = product(student + teacher, student - teacher)  # its symmetric part is the error
         error, size = half + half.mT, 0.5

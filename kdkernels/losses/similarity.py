@@ -28,7 +28,7 @@ def portable(layer: Pair[Tensor], options: NoOptions) -> WithBackward[Tensor]:
     last = [x.ndim > 2 and x.stride(1) == 1 for x in (layer.student, layer.teacher)]
     student = layer.student.movedim(1, -1) if last[0] else layer.student
     teacher = layer.teacher.movedim(1, -1) if last[1] else layer.teacher
-    distance, slopes_for = unit_distance((_gram(student), _gram(teacher)), UNIT_FLOOR)
+    distance, slopes_for, _ = unit_distance((_gram(student), _gram(teacher)), UNIT_FLOOR)
 
     def backward(upstream: Tensor) -> Tensor:
         slopes = slopes_for(upstream)

@@ -1,6 +1,8 @@
 """Unit vectors and their distances, with their backwards, for the portable forms."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,32 +44,31 @@ def unit_distance(
     add_floor: bool = False,
     squared: bool = True,
     guarded: bool = True,
-) -> WithBackward[Tensor]:
+) -> tuple[Tensor, Callable[[Tensor | float], Tensor], Tensor]:
     """For short rows, scaled to norm 1: the mean squared difference, or the mean distance.
 
-    Unless `guarded`, a square that overflows gives NaN.
+    Then come its backward and each row's squared distance. Unless `guarded`, a square that
+    overflows gives NaN.
     """
-    (norm, usual), (their_norm, also) = [_lengths(each, floor, guarded) for each in rows]
-    if usual := usual and also and not add_floor:
-        units, theirs = rows[0] / norm, rows[1] / their_norm
-    else:
-        own, other = [
-            1 / (x + floor if add_floor else x.clamp(min=floor)) for x in (norm, their_norm)
-        ]
-        units, theirs = rows[0] * own, rows[1] * other
-    error = units - theirs
+    (norm, usual), (other, also) = [_lengths(each, floor, guarded) for each in rows]
+    own, usual = norm, usual and also
+    if add_floor or not usual:
+        own, other = [x + floor if add_floor else x.clamp(min=floor) for x in (norm, other)]
+    units = rows[0] / own
+    error = units - rows[1] / other
     squares = (error * error).sum(1, keepdim=True)
+    distances = squares if squared else squares.sqrt()
     scale = 1 / (error.numel() if squared else error.shape[0])
 
-    def backward(upstream: Tensor) -> Tensor:
-        if usual:  # both then have length 1
+    def backward(upstream: Any) -> Tensor:
+        if usual and not add_floor:  # both then have length 1
             slopes = error.addcmul_(units, squares, value=-0.5).div_(norm)
         else:
-            short = norm < floor
-            along = ((error * units).sum(1, keepdim=True) / (own * norm)).masked_fill_(short, 0)
-            slopes = error.addcmul_(units, along, value=-1).mul_(own.masked_fill(short, 0))
+            along = (error * units).sum(1, keepdim=True).div_(norm)
+            slopes = error.div_(own).addcmul_(units, along, value=-1)
+            slopes = slopes if usual else slopes.masked_fill_(norm < floor, 0)
         if not squared:
-            slopes.div_(squares.sqrt().masked_fill_(squares == 0, 1))
+            slopes.div_(distances.masked_fill(squares == 0, 1))
         return slopes.mul_(upstream * (2 * scale if squared else scale))
 
-    return (squares if squared else squares.sqrt()).sum() * scale, backward
+    return distances.sum() * scale, backward, squares

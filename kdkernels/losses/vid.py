@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -10,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core import Features, Job, Kernels, Loss, T, Weight, arguments, backends
+from ..core import Features, Job, Kernels, Loss, T, Weight, arguments, backends, maths
 from ..core.maths import at_least_float32, weighted
 from ..core.portable import Result
 
-_FEW = 1024  # elements, for which one slow operator beats eight quick ones
 Variance = Tensor | float | Sequence[Tensor | float]
 
 
@@ -54,17 +52,16 @@ def _halves(layer: Inputs[Tensor]) -> Sequence[Tensor]:
 
 
 def portable(layer: Inputs[Tensor], options: Options, needs: Sequence[bool]) -> Result:
-    inputs, weight = [*_halves(layer), layer.target], layer.weight
-    if weight is None or backends.host_can_read(layer.target):
-        value, backward = _by_hand(inputs, layer, options, needs)
-        if weight is None or math.isfinite(value.sum()):
+    if layer.weight is None or backends.host_can_read(layer.target):
+        value, backward = _by_hand(layer, options, needs, guarded=False)
+        if layer.weight is None or math.isfinite(value.sum() if value.ndim else value):
             return value, backward
-    return _by_hand([torch.where(weight == 0, 1, x) for x in inputs], layer, options, needs)
+    return _by_hand(layer, options, needs, guarded=True)
 
 
 def _softplus(raw: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-    """The variance and its slope. On a CPU, torch's `log1p` takes ten times as long as `log`."""
-    if not (raw.is_cpu and raw.numel() > _FEW):
+    """The variance and its slope. Once fused for a CPU, `exp` and `log` are the quicker way."""
+    if not (raw.is_cpu and backends.is_traced(raw)):
         return variance(raw, True, floor), raw.sigmoid()
     e = raw.clamp(max=40).exp_()
     total = e + 1
@@ -73,46 +70,56 @@ def _softplus(raw: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     return softplus.clamp_(min=raw).add_(floor), e.div_(total)
 
 
-def _by_hand(inputs: list[Tensor], layer: Inputs[Any], options: Options, needs: Any) -> Result:
-    """A shared variance is applied after the squared errors are summed."""
-    mean, stored, target = inputs
-    weight = layer.weight
+def _weight_of_each(var: Tensor, weight: Tensor, repeats: int) -> Tensor:
+    """The sum of the weights of the `repeats` elements that share each variance."""
+    sizes = (1,) * weight.ndim + tuple(var.shape)
+    both = zip(weight.shape, sizes[var.ndim :], strict=True)
+    sums = weight.sum_to_size([1 if other == 1 else own for own, other in both])
+    return sums * (repeats * sums.numel() // weight.numel())
+
+
+def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) -> Result:
+    """A shared variance is applied after the squared errors are summed.
+
+    Only if `guarded` is what has weight 0 replaced, so that its NaN reaches nothing.
+    """
+    (mean, stored), (_, _, target, weight) = _halves(layer), layer
     raw, floor, constant, reduction = options
+    difference, count, shape = mean - target, target.numel(), stored.shape
+    repeats = 1 if reduction == "none" else count // stored.numel()
+    scaled, counts = difference, repeats
+    if weight is not None:
+        weight = weight.to(mean.dtype)
+        counts = _weight_of_each(stored, weight, repeats) if repeats > 1 else weight
+        if guarded:
+            difference = difference.masked_fill_(weight == 0, 0)
+            stored = torch.where(counts == 0, 1, stored)
+        scaled = difference * weight
+        count = maths.divisor(weight) * (count // weight.numel()) if reduction == "mean" else 1
     var, slope = _softplus(stored, floor) if raw else (stored.clamp(min=floor), None)
     if not (raw or backends.host_can_read(stored)):  # or else it has been checked
         var.masked_fill_(stored < 0, math.nan)
-    difference, count = mean - target, target.numel()
-    summed = weight is None and reduction != "none"
-    repeats = count // var.numel() if summed else 1
-    scale = 0.5 / count if reduction == "mean" else 0.5
-    ratios = difference * difference
+    scale, ratios = 0.5 / count if reduction == "mean" else 0.5, scaled * difference
     logs, inverse = var.log().add_(constant) if constant else var.log(), var.reciprocal_()
     ratios = (ratios.sum_to_size(var.shape) if repeats > 1 else ratios).mul_(inverse)
-    if summed:
-        value = torch.add(ratios, logs, alpha=repeats).sum().mul_(scale)
-    else:
-        if weight is not None:
-            weight = weight.to(var.dtype)
-            total = weight.sum() / weight.numel() if reduction == "mean" else weight.new_ones(())
-            scale = weight * (scale / total.masked_fill(total == 0, 1))
-        value = (ratios + logs).mul_(scale)
-        value = value if reduction == "none" else value.sum()
+    value = (
+        torch.add(ratios, logs, alpha=repeats) if weight is None else ratios.addcmul(logs, counts)
+    )
 
     def backward(upstream: Tensor) -> Any:
         _, var_needed, target_needed, _ = needs
         factor = inverse * (upstream * (2 * scale))
         d_var: Any = None
-        d_mean = difference.mul_(factor)
+        d_mean = scaled.mul_(factor)
         if var_needed or layer.var is None:
-            d_var = torch.addcmul(factor, ratios, factor, value=-1 / repeats).sum_to_size(var.shape)
-            d_var = (d_var if slope is None else d_var.mul_(slope)).mul_(repeats / 2)
+            d_var = torch.rsub(ratios, counts / 2, alpha=0.5).mul_(factor).sum_to_size(var.shape)
+            d_var = d_var if slope is None else d_var.mul_(slope)
         d_target = -d_mean if target_needed else None
         if layer.var is None:
             return torch.cat([d_mean, d_var], 1), None, d_target, None
-        d_var = d_var if d_var is None else d_var.sum_to_size(layer.var.shape)
-        return d_mean, d_var, d_target, None
+        return d_mean, d_var if d_var is None else d_var.sum_to_size(shape), d_target, None
 
-    return value, backward
+    return (value if reduction == "none" else value.sum()).mul_(scale), backward
 
 
 def _kernels() -> Kernels[Inputs[Tensor], Options]:
@@ -144,8 +151,7 @@ def _options(raw: bool, floor: float, constant: float, reduction: str) -> Option
 def _layer(mean: Tensor, var: Any, target: Tensor, weight: Any, name: str) -> Inputs[Tensor]:
     if not isinstance(var, Tensor):
         if not (
-            isinstance(var, (Real, *arguments.SYMBOLS))
-            or (isinstance(var, np.ndarray) and var.ndim == 0)
+            isinstance(var, arguments.NUMBERS) or (isinstance(var, np.ndarray) and var.ndim == 0)
         ):
             raise TypeError(f"{name} must be a tensor or a number, not {type(var).__name__}")
         var = arguments.scalar(var, mean)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core import arguments, slicing
+from ..core import arguments, maths, slicing
 from ..core.torch_private import KeepsFloat32
 from . import plain_heads
 from .heads import Masks, Size, VariationalFactor, pointwise_head, predict
@@ -36,11 +36,10 @@ def vid_with_heads(layers: Sequence[Layer], floor: float, per_layer: bool = Fals
         usual = (
             student.ndim == teacher.ndim > 1 and len(student) == len(teacher) and not layer.extra
         )
-        head = plain_heads.plain(layer.head, student, teacher.shape[2:]) if usual else None
-        rows = slicing.rows_for(head.row_elements, head.weights) if head else len(student)
+        head = plain_heads.plain(layer.head, student, teacher) if usual else None
         tensors = student, teacher, layer.weight, layer.raw_var, *(head.weights if head else ())
-        if head and rows < len(student) and teacher.numel() and slicing.can_slice(tensors):
-            sliced[k] = _in_slices(layer, head, rows, floor)
+        if head and head.rows < len(student) and teacher.numel() and slicing.can_slice(tensors):
+            sliced[k] = _in_slices(layer, head, floor)
         elif head and head.kind == "folded":
             whole.append(
                 (layer, plain_heads.apply(head.kind, head.weights, student, size, layer.masks))
@@ -68,17 +67,16 @@ def _score(layers: Sequence[tuple[Any, ...]], floor: float, **options: Any) -> T
     return vid_loss(means, columns, teachers, floor=floor, weight=weights, **options)
 
 
-def _in_slices(layer: Layer, head: plain_heads.Plain, rows: int, floor: float) -> Tensor:
+def _in_slices(layer: Layer, head: plain_heads.Plain, floor: float) -> Tensor:
     teacher, count = layer.teacher, layer.teacher.numel()
     weight = arguments.checked_weight(layer.weight, teacher.shape, teacher)
     weight = weight if weight is None else weight[(None,) * (teacher.ndim - weight.ndim)]
     rowwise = layer.student, teacher, weight, *layer.masks
     numbers, shared = (floor, layer.size is not None), (layer.raw_var, *head.weights)
-    total = slicing.total(f"vid {head.kind}", numbers, rowwise, shared, rows)
+    total = slicing.total(f"vid {head.kind}", numbers, rowwise, shared, head.rows)
     if weight is None:
         return total / count
-    divisor = weight.sum(dtype=total.dtype) * (count // weight.numel())
-    return total / divisor.masked_fill(divisor == 0, torch.inf)
+    return total / (maths.divisor(weight, total.dtype) * (count // weight.numel()))
 
 
 def _slice(kind: str, numbers: Sequence[float], *tensors: Any) -> Tensor:
@@ -86,9 +84,7 @@ def _slice(kind: str, numbers: Sequence[float], *tensors: Any) -> Tensor:
     size = teacher.shape[2:] if resizes else None
     # A CPU's convolutions reorder NCHW maps at both ends, and the weights for channels_last.
     if student.is_cpu and student.ndim == 4 and teacher.numel() > 4 * weights[-2].numel():
-        student, teacher = [
-            x.contiguous(memory_format=torch.channels_last) for x in (student, teacher)
-        ]
+        student = student.contiguous(memory_format=torch.channels_last)
     prediction = plain_heads.apply(kind, weights, student, size, (own, joint))
     layer = prediction, kind != "pointwise", raw_var, teacher, weight
     return _score([layer], floor, reduction="sum")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kdkernels.core.job import Setup
-from kdkernels.losses.kd.forms import COEFFICIENTS, Inputs, Options, without_classes
+from kdkernels.losses.kd.inputs import COEFFICIENTS, Inputs, Options, without_classes
 
 from ..runtime import one_pass
 from ..runtime.layout import Layout, View, cdiv, index_type, power_of_two, view

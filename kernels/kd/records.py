@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from kdkernels.losses.kd.forms import Inputs
+from kdkernels.losses.kd.inputs import Inputs
 
 from ..runtime import one_pass
 from ..runtime.layout import View

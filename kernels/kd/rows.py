@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kdkernels.losses.kd.forms import Inputs
+from kdkernels.losses.kd.inputs import Inputs
 from kdkernels.losses.kd.portable import NEAR, SERIES
 
 from ..runtime import maths, tiles

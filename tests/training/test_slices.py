@@ -150,8 +150,10 @@ def dilated():
     "make",
     [lambda: with_layer(1, nn.BatchNorm2d(4)), lambda: with_layer(2, nn.Conv2d(4, 4, 3)), dilated],
 )
-def test_a_head_that_was_changed_runs_as_it_is(make):
-    assert plain_heads.plain(make(), torch.ones(3, 2, 4, 4), (4, 4)) is None
+def test_a_head_that_was_changed_runs_as_it_is(make, small_slices):
+    features = torch.ones(3, 2, 4, 4), torch.ones(3, 4, 4, 4)
+    assert plain_heads.plain(VIDLoss(2, 4).head, *features).rows == 2
+    assert plain_heads.plain(make(), *features) is None
 
 
 @pytest.mark.parametrize("head", [lambda: None, lambda: VariationalFactor(64, 256)])

@@ -1,44 +1,19 @@
-"""The divergences between two tensors of logits: their inputs and their formula.
+"""The divergences between two tensors of logits: their formula, and the loss's record.
 
 Throughout, r are the student's probabilities, q the teacher's, and u = log(r / q).
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core import Kernels, Loss, T
+from ...core import Kernels, Loss
 from ...core.maths import weighted
-from ...core.portable import Result
-from . import portable as by_hand
-
-Number = float | Tensor
-COEFFICIENTS = "temperature", "kd_weight", "ce_weight"
-
-
-class Inputs(NamedTuple, Generic[T]):
-    student: T
-    teacher: T
-    labels: T | None = None
-    weight: T | None = None
-    # Each of these, if it is there, replaces the option of its name.
-    temperature: T | None = None
-    kd_weight: T | None = None
-    ce_weight: T | None = None
-
-
-class Options(NamedTuple):
-    dim: int
-    ignore_index: int
-    reduction: str
-    temperature: float
-    kd_weight: float
-    ce_weight: float
-    beta: float
+from .inputs import COEFFICIENTS, Inputs, Number, Options, coefficients, without_classes
+from .portable import portable
 
 
 def divergence(
@@ -105,20 +80,6 @@ def _minus_log_probability(logits: Tensor, labels: Tensor, dim: int) -> Tensor:
     return (picked * torch.where(index == labels, -1, torch.nan)).squeeze(dim)
 
 
-def coefficients(layer: Inputs[Tensor], options: Options) -> list[Number]:
-    held = layer.temperature
-    if held is None and layer.kd_weight is None and layer.ce_weight is None:
-        return [options.temperature, options.kd_weight, options.ce_weight]
-    held = held if held is None else torch.where(held > 0, held, torch.nan)
-    tensors = held, layer.kd_weight, layer.ce_weight
-    both = zip(tensors, (options.temperature, options.kd_weight, options.ce_weight), strict=True)
-    return [number if x is None else x.to(layer.student.dtype) for x, number in both]
-
-
-def portable(layer: Inputs[Tensor], options: Options, needs: Sequence[bool]) -> Result:
-    return by_hand.portable(layer, options, needs, coefficients(layer, options))
-
-
 def row_cross_entropy(logits: Tensor, labels: Tensor, dim: int, **options: Any) -> Tensor:
     """torch's cross-entropy of each row, on class indices or probabilities, along any axis."""
     rows = without_classes(logits.shape, dim)
@@ -146,7 +107,3 @@ KD = Loss(
     one_pass=True,
     formula_cancels=True,
 )
-
-
-def without_classes(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
-    return shape[:dim] + shape[dim + 1 :]

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,8 @@ from ...core.loss import reference_of
 from ..gram import gram_loss
 from . import lazy
 from .described import LazyLogits, TopK, shape_of
-from .forms import COEFFICIENTS, KD, Inputs, Number, Options, without_classes
+from .forms import KD
+from .inputs import COEFFICIENTS, Inputs, Number, Options, without_classes
 
 LOGIT_SHARE, GRAM_SHARE = 0.3, 0.7
 
@@ -38,7 +38,7 @@ def _coefficient(value: Any, name: str, logits: Tensor) -> tuple[Tensor | None, 
     """A value that may change at each step: as a tensor beside the logits, or else as a number."""
     above = 0 if name == "temperature" else -1e30
     value = value.item() if isinstance(value, np.generic) else value
-    is_number = isinstance(value, (float, *arguments.SYMBOLS, Real))
+    is_number = isinstance(value, arguments.NUMBERS)
     if not is_number:
         value = torch.as_tensor(value)
         if value.numel() != 1:
@@ -60,9 +60,12 @@ def _settle(
     beta = arguments.number(beta, "beta")
     if not 0 <= beta <= 1:
         raise ValueError(f"beta must be from 0, for forward KL, to 1, for reverse KL, not {beta}")
-    both = [_coefficient(x, name, like) for x, name in zip(numbers, COEFFICIENTS, strict=True)]
-    options = Options(dim, int(ignore_index), reduction, *[number for _, number in both], beta)
-    return [held for held, _ in both], options
+    held, constants = zip(
+        *[_coefficient(x, name, like) for x, name in zip(numbers, COEFFICIENTS, strict=True)],
+        strict=True,
+    )
+    temperature, kd_weight, ce_weight = constants
+    return held, Options(dim, int(ignore_index), reduction, temperature, kd_weight, ce_weight, beta)
 
 
 _settle_constants = functools.lru_cache(maxsize=64)(functools.partial(_settle, None))

@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from ...core import Job, arguments, backends, projection, slicing
 from ...core.job import Composite
-from ...core.maths import at_least_float32
-from . import described, forms
+from ...core.maths import at_least_float32, divisor
+from . import described
 from .described import LazyLogits, TopK
-from .forms import KD, Inputs, Options
+from .forms import KD, cross_entropy
+from .inputs import Inputs, Options, coefficients
 
 # With fewer rows, a slice's products wait for the weights and their gradient to come from memory.
 LEAST_ROWS = {"cpu": 256, "other": 768}
@@ -52,11 +53,11 @@ def _on_logits(form: Callable[..., Tensor], layer: Inputs[Any], options: Options
         teacher = layer.teacher.to(layer.student.device)
         return form(Job([Inputs(layer.student, teacher, *layer[2:])], options))
     layer = Inputs(at_least_float32(_live(layer.student, layer.weight)), *layer[1:])
-    temperature, _, ce_weight = forms.coefficients(layer, options)
+    temperature, _, ce_weight = coefficients(layer, options)
     top = TopK(layer.teacher.indices, _live(layer.teacher.log_probs, layer.weight))
     student, teacher = described.outcomes(layer.student, top, temperature)
     loss = form(Job([Inputs(student, teacher, None, *layer[3:])], options))
-    return loss if layer.labels is None else loss + ce_weight * forms.cross_entropy(layer, options)
+    return loss if layer.labels is None else loss + ce_weight * cross_entropy(layer, options)
 
 
 def _live(rows: Tensor, weight: Tensor | None) -> Tensor:
@@ -91,17 +92,19 @@ def _value(layer: Inputs[Any], options: Options, shape: tuple[int, ...]) -> Tens
     weight = None if layer.weight is None else layer.weight.expand(shape[:-1]).reshape(-1)
     one = own.rows.new_ones((), dtype=slicing.loss_dtype([own.rows, theirs.rows]))
     temperature, kd_weight, ce_weight = [
-        one * x for x in forms.coefficients(Inputs(one, *layer[1:]), options)
+        one * x for x in coefficients(Inputs(one, *layer[1:]), options)
     ]
     if options.reduction == "mean":  # each slice takes a sum
-        kd_weight = kd_weight / (count if weight is None else _divisor(weight, one))
+        kd_weight = kd_weight / (count if weight is None else divisor(weight, one.dtype))
         if labels is not None:
             labelled = labels != options.ignore_index
-            ce_weight = ce_weight / _divisor(labelled if weight is None else labelled * weight, one)
+            ce_weight = ce_weight / divisor(
+                labelled if weight is None else labelled * weight, one.dtype
+            )
     rowwise = own.rows, theirs.rows, theirs.indices, labels, weight
     shared = *own.head, *theirs.head, temperature, kd_weight, ce_weight
     numbers = *own.numbers, *theirs.numbers, options.beta, options.ignore_index
-    rows = slicing.rows_for(3 * shape[-1], [own.rows[:0]])  # two sides' logits, and a gradient
+    rows = slicing.rows_for(3 * shape[-1], own.rows)  # two sides' logits, and a gradient
     if "lazy" in (own.kind, theirs.kind):
         rows = max(rows, LEAST_ROWS["cpu" if one.is_cpu else "other"])
     if options.reduction != "none":
@@ -113,11 +116,6 @@ def _value(layer: Inputs[Any], options: Options, shape: tuple[int, ...]) -> Tens
         cut = [x if x is None else x[start : start + rows] for x in rowwise]
         parts.append(checkpoint(run, *cut, *shared, use_reentrant=False))
     return torch.cat(parts).view(shape[:-1])
-
-
-def _divisor(weight: Tensor, like: Tensor) -> Tensor:
-    total = weight.sum(dtype=like.dtype)
-    return total.masked_fill(total == 0, torch.inf)
 
 
 def _slice(

@@ -6,16 +6,14 @@ apart, their ratio gives v well enough. Nearer, v comes from the difference of t
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...core import backends
+from ...core import backends, maths
 from ...core.portable import Result, WithBackward
-
-if TYPE_CHECKING:
-    from .forms import Inputs, Number, Options
+from .inputs import Inputs, Options, coefficients, without_classes
 
 # The Taylor series of (exp(u) - 1 - u) / u**2. Below NEAR, 6 terms fill float32 and 14 float64.
 NEAR, SERIES = 0.5, tuple(1 / math.factorial(k) for k in range(2, 16))
@@ -56,9 +54,8 @@ def _all_near(logits: Sequence[Tensor], q: Tensor, rate: float, dim: int) -> Ten
     return torch.add((v * q).sum(dim, keepdim=True).mul_(-rate), v, alpha=rate, out=v)
 
 
-def _guarded(logits: Sequence[Tensor], rate: Any, weight: Tensor | None, dim: int) -> _Compared:
+def _guarded(logits: Sequence[Tensor], rate: Any, dim: int) -> _Compared:
     """For any logits, with no look at them."""
-    logits = logits if weight is None else [torch.where(weight != 0, x, 0) for x in logits]
     tops = [x.amax(dim, keepdim=True).nan_to_num(math.nan, neginf=0) for x in logits]
     r, q = [((x - top) * rate).exp_() for x, top in zip(logits, tops, strict=True)]
     sums = [x.sum(dim, keepdim=True) for x in (r, q)]
@@ -97,9 +94,12 @@ def _kl(p: Tensor, gap: Tensor, y: Tensor, dim: int, series: bool) -> tuple[Tens
 
 
 def _divergence(
-    found: _Compared, options: "Options", needs: Any, series: bool, summed: bool = False
+    found: _Compared, options: Options, needs: Any, series: bool, summed: bool = False
 ) -> WithBackward[Any]:
-    """Of each row. Backward takes a factor for each row, and leaves out that of the temperature."""
+    """Of each row, or if `summed` maybe only of all together.
+
+    Backward takes a factor for each row, and leaves out that of the temperature.
+    """
     (q, gap, v), dim, beta = found, options.dim, options.beta
     if summed and not beta:
         rows = torch.addcmul(gap, q, v).sum()
@@ -131,88 +131,117 @@ def _divergence(
     )
 
 
-def _rows(
-    logits: Sequence[Tensor], rate: Any, weight: Any, options: "Options", needs: Any
+def _reduced(rows: Tensor, weight: Tensor | None, options: Options) -> Tensor:
+    rows = rows if weight is None else rows * weight
+    return rows.sum() if rows.ndim and options.reduction != "none" else rows
+
+
+def _by_series(found: _Compared, weight: Any, options: Options, needs: Any) -> WithBackward[Any]:
+    rows, backward = _divergence(found, options, needs, series=True)
+    return _reduced(rows, weight, options), backward
+
+
+def _unseen(
+    logits: Sequence[Tensor], rate: Any, weight: Any, options: Options, needs: Any
 ) -> WithBackward[Any]:
-    """Each row's divergence, or only their sum where no more is needed."""
+    """A row of weight 0 may hold NaN, which must reach nothing."""
+    rows, backward = _divergence(_guarded(logits, rate, options.dim), options, needs, series=True)
+    if weight is None:
+        return _reduced(rows, weight, options), backward
+    return _reduced(rows.masked_fill_(weight == 0, 0), weight, options), lambda factor: [
+        x if x is None else x.masked_fill_(weight == 0, 0) for x in backward(factor)
+    ]
+
+
+def _soft(
+    logits: Sequence[Tensor], rate: Any, weight: Any, options: Options, needs: Any
+) -> WithBackward[Any]:
+    """The rows' weighted divergences, added up unless the reduction is "none"."""
     if options.beta > 0.5:  # the mixture is then nearer to the student
         mirror = options._replace(beta=1 - options.beta)
-        rows, mirrored = _rows(logits[::-1], rate, weight, mirror, needs[::-1])
-        return rows, lambda factor: mirrored(factor)[::-1]
-    (student, teacher), dim, typical = logits, options.dim, math.nan
-    apart = options.reduction == "none"
-    if backends.host_can_read(student):
-        rate, size = float(rate), student.numel()
-        factor = student.new_full((), rate)  # torch would convert a number at each use
-        softmax = _softmax_for(student, dim)
-        q = softmax(teacher if rate == 1 else teacher * factor, dim)
-        if size > _FEW and (near := _all_near(logits, q, rate, dim)) is not None:
-            return _divergence((q, near, near), options, needs, series=True)
-        r = softmax(student if rate == 1 else student * factor, dim)
-        v = (q / r).log_().nan_to_num_(0, math.inf, -80)
-        gap, summed = r.sub_(q), weight is None and not apart
-        rows, backward = _divergence((q, gap, v), options, needs, False, summed)
-        if weight is None:
-            total, count = (rows.sum() if rows.ndim else rows).item(), size // student.shape[dim]
-        else:
-            shares = weight / weight.amax()
-            total, count = (rows * shares).sum().item(), shares.sum().item()
-        # Each row is off by about one rounding, and a mean of many by less. Five digits must stay.
-        typical = total / count * (1 if apart else min(count**0.5, 10))
+        total, mirrored = _soft(logits[::-1], rate, weight, mirror, needs[::-1])
+        return total, lambda factor: mirrored(factor)[::-1]
+
+    (student, teacher), dim, apart = logits, options.dim, options.reduction == "none"
+    if not backends.host_can_read(student):
+        return _unseen(logits, rate, weight, options, needs)
+    rate, size, softmax = float(rate), student.numel(), _softmax_for(student, dim)
+    factor = student.new_full((), rate)  # torch would convert a number at each use
+    q = softmax(teacher if rate == 1 else teacher * factor, dim)
+    if size > _FEW and (near := _all_near(logits, q, rate, dim)) is not None:
+        return _by_series((q, near, near), weight, options, needs)
+    r = softmax(student if rate == 1 else student * factor, dim)
+    v = (q / r).log_().nan_to_num_(0, math.inf, -80)
+    gap = r.sub_(q)
+    rows, backward = _divergence((q, gap, v), options, needs, False, weight is None and not apart)
+    total = _reduced(rows, weight, options)
+    mass = count = size / student.shape[dim]
+    if weight is not None:
+        mass = weight.sum().item() or math.nan
+        count = mass / (weight.amax().item() or 1)
+    # Each row is off by about one rounding, and a mean of many by less. Five digits must stay.
+    typical = (total.sum().item() if apart else total.item() * min(count**0.5, 10)) / mass
     if not math.isfinite(typical):
-        return _divergence(_guarded(logits, rate, weight, dim), options, needs, series=True)
-    if typical > (1.2e-2 if rows.itemsize == 4 else 2.2e-11):
-        return rows, backward
+        return _unseen(logits, rate, weight, options, needs)
+    if typical > (1.2e-2 if total.itemsize == 4 else 2.2e-11):
+        return total, backward
     tops = [x.amax(dim, keepdim=True) for x in logits]
     peaks = [x.amax(dim, keepdim=True) for x in (torch.add(q, gap, out=v), q)]
-    return _divergence((q, gap, _exact_ratio(logits, rate, tops, peaks)), options, needs, True)
+    return _by_series((q, gap, _exact_ratio(logits, rate, tops, peaks)), weight, options, needs)
 
 
 def _cross_entropy(
-    logits: Tensor, labels: Tensor, weight: Tensor, dim: int
-) -> WithBackward[Tensor]:
-    """Of each row, weighted. It is NaN for a label that is no class."""
-    index, log_p = labels.clamp(0, logits.shape[dim] - 1), logits.log_softmax(dim)
-    weight = weight.masked_fill((index != labels) & (weight != 0), math.nan)
+    logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, scale: Any
+) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
+    """Minus the loss, which is NaN for a label that is no class. Backward adds to a gradient."""
+    dim, last, index = options.dim, logits.shape[options.dim] - 1, labels
+    if weight is not None or not _all_count(labels, last, options.ignore_index):
+        labelled, index = labels != options.ignore_index, labels.clamp(0, last)
+        weight = labelled.to(logits.dtype) if weight is None else labelled * weight
+    scale, log_p = scale / _divisor(logits, weight, options), logits.log_softmax(dim)
+    picked, dropped = log_p.gather(dim, index), None if weight is None else weight == 0
+    if weight is not None and dropped is not None:
+        weight = weight.masked_fill(index != labels, math.nan).masked_fill_(dropped, 0)
+        picked.masked_fill_(dropped, 0)
 
-    def backward(upstream: Tensor) -> Tensor:
-        factor = weight * upstream
-        grad = log_p.exp_().mul_(factor).scatter_add_(dim, index, -factor)
-        return grad.masked_fill_(weight == 0, 0)
+    def backward(upstream: Tensor, grad: Tensor) -> Tensor:
+        factor = upstream * scale if weight is None else weight * (upstream * scale)
+        p = log_p.exp_() if dropped is None else log_p.exp_().masked_fill_(dropped, 0)
+        return grad.addcmul_(p, factor).scatter_add_(dim, index, factor.neg_().expand_as(index))
 
-    return torch.where(weight == 0, 0, log_p.gather(dim, index) * -weight), backward
-
-
-def _shares(weight: Tensor, reduction: str) -> Tensor:
-    total = weight.sum() if reduction == "mean" else None
-    return weight if total is None else weight / total.masked_fill(total == 0, 1)
+    return _reduced(picked, weight, options).mul_(scale), backward
 
 
-def portable(
-    layer: "Inputs[Tensor]", options: "Options", needs: Any, numbers: "list[Number]"
-) -> Result:
-    student, teacher, dim, reduction = layer.student, layer.teacher, options.dim, options.reduction
-    (temperature, kd_weight, ce_weight), weight, labels = numbers, layer.weight, layer.labels
-    scale, hard = kd_weight * temperature, None
+def _all_count(labels: Tensor, last: int, ignored: int) -> bool:
+    if not backends.host_can_read(labels):
+        return False
+    low, high = map(Tensor.item, torch.aminmax(labels))
+    return low >= 0 and high <= last and not low <= ignored <= high
+
+
+def _divisor(logits: Tensor, weight: Tensor | None, options: Options) -> Any:
+    if options.reduction != "mean":
+        return 1
+    return logits.numel() // logits.shape[options.dim] if weight is None else maths.divisor(weight)
+
+
+def portable(layer: Inputs[Tensor], options: Options, needs: Any) -> Result:
+    student, teacher, labels, weight, _, _, _ = layer
+    temperature, kd_weight, ce_weight = coefficients(layer, options)
+    dim, unreduced, hard = options.dim, options.reduction == "none", None
     if weight is not None:
-        weight = weight.to(student.dtype).expand(student.select(dim, 0).shape).unsqueeze(dim)
-        scale = scale * _shares(weight, reduction)
-    elif reduction == "mean":
-        scale = scale * (student.shape[dim] / student.numel())
-    rows, soft = _rows((student, teacher), 1 / temperature, weight, options, needs[:2])
-    unreduced = reduction == "none"
-    losses = rows * (scale * temperature)
-    losses = losses.sum() if losses.ndim and not unreduced else losses
+        weight = weight.to(student.dtype).expand(without_classes(student.shape, dim)).unsqueeze(dim)
+    scale = kd_weight * temperature / _divisor(student, weight, options)
+    losses, soft = _soft((student, teacher), 1 / temperature, weight, options, needs[:2])
+    losses = losses * (scale * temperature)
     if labels is not None:
-        labelled = (labels != options.ignore_index).to(student.dtype).unsqueeze(dim)
-        shares = _shares(labelled if weight is None else labelled * weight, reduction) * ce_weight
-        entropy, hard = _cross_entropy(student, labels.unsqueeze(dim), shares, dim)
-        losses = losses + (entropy if unreduced else entropy.sum())
+        minus, hard = _cross_entropy(student, labels.unsqueeze(dim), weight, options, ce_weight)
+        losses.sub_(minus)
 
     def backward(upstream: Tensor) -> Any:
         upstream = upstream.unsqueeze(dim) if unreduced else upstream
-        own, theirs = soft(upstream * scale)
-        own = own.add_(hard(upstream)) if hard is not None and needs[0] else own
+        own, theirs = soft(upstream * scale if weight is None else weight * (upstream * scale))
+        own = hard(upstream, own) if hard is not None and needs[0] else own
         return own, theirs, None, None, None, None, None
 
     return losses.squeeze(dim) if unreduced else losses, backward

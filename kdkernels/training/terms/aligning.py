@@ -160,13 +160,12 @@ class FeatureTerm(Term):
             or len(student) != len(teacher)
         ):
             return None
-        head = plain_heads.plain(self.adapters[str(k)], student, teacher.shape[2:])
-        rows = slicing.rows_for(head.row_elements, head.weights) if head else len(student)
-        if not head or rows >= len(student) or not slicing.can_slice([*layer, *head.weights]):
+        head = plain_heads.plain(self.adapters[str(k)], student, teacher)
+        if not head or head.rows >= len(student) or not slicing.can_slice([*layer, *head.weights]):
             return None
         setting = self.setting()
         setting = setting if isinstance(setting, Tensor) else arguments.scalar(setting, student)
-        total = slicing.total(name, (), layer, (setting, *head.weights), rows)
+        total = slicing.total(name, (), layer, (setting, *head.weights), head.rows)
         divisor = count(layer.joint() if self.takes_mask else None, teacher.shape, self.unit)
         return total / stacked([divisor], total)[0].clamp(min=1)
 

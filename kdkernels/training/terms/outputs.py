@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.maths import at_least_float32
-from ...losses.kd.forms import row_cross_entropy, without_classes
+from ...losses.kd.forms import row_cross_entropy
 from ...losses.kd.function import class_axis, kd_loss
+from ...losses.kd.inputs import without_classes
 from .. import hugging_face, items, masks
 from ..inputs import TARGET, Given
 from ..schedules import Setting, current
