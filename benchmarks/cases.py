@@ -41,6 +41,7 @@ FEATURES: dict[str, list[Shape]] = {
     "cifar-x10": [(640, 64, 32, 32)],
 }
 LOGITS: dict[str, list[Shape]] = {
+    "128x10": [(128, 10)],
     "64x100": [(64, 100)],
     "256x1000": [(256, 1000)],
     "4096x30522": [(4096, 30522)],
@@ -50,6 +51,7 @@ LOGITS: dict[str, list[Shape]] = {
     "20x777": [(20, 777)],
     "300x5003": [(300, 5003)],
 }
+TINY = "1x24x13x17", "128x10", "64x100", "7x1001"
 # No setting was chosen with these in view.
 UNTUNED = "2x40x11x19", "5x72x25x9", "100x320x13x17", "20x777", "300x5003"
 HEADLINE = {
@@ -113,6 +115,16 @@ def _raw_variance_per_channel(draw: Draw) -> tuple[Tensor, ...]:
 
 def _with_variance(draw: Draw) -> tuple[Tensor, ...]:
     return *_features(draw), draw().abs_().add_(0.1).requires_grad_()
+
+
+def _with_labels(draw: Draw) -> tuple[Tensor, ...]:
+    student, teacher = _logits(draw)
+    return student, teacher, teacher.argmax(1)
+
+
+def _with_mask(draw: Draw) -> tuple[Tensor, ...]:
+    student, *rest = _raw_variance_per_channel(draw)
+    return student, *rest, draw(student.shape[0], 1, *student.shape[2:]) > -0.5
 
 
 def _neighbours(draw: Draw) -> tuple[Tensor, ...]:
@@ -227,6 +239,28 @@ SUBJECTS = {
         floor_maps=8,
         temporary=_broadcast_product,
     ),
+    # Options that take another way through the code. They are in no main suite.
+    "vid-masked": Subject(
+        lambda mean, raw_var, target, mask: functional.vid_loss(mean, raw_var, target, weight=mask),
+        formulas.masked_vid,
+        layer=_with_mask,
+        main=(),
+        floor_maps=3,
+    ),
+    "kd-labels": Subject(
+        lambda student, teacher, labels: functional.kd_loss(student, teacher, dim=1, labels=labels),
+        formulas.kd_with_labels,
+        over_layers=_on_each,
+        layer=_with_labels,
+        shapes=LOGITS,
+        main=(),
+        floor_maps=3,
+    ),
+    "attention-paper": Subject(
+        functools.partial(functional.attention_transfer_loss, variant="paper"),
+        formulas.paper_attention,
+        main=(),
+    ),
 }
 
 
@@ -311,11 +345,7 @@ def suite(name: str, dtype: torch.dtype, most_elements: float) -> Iterator[Case]
         )
         return
     for loss, subject in SUBJECTS.items():
-        chosen = {
-            "main": subject.main,
-            "tiny": ("7x1001", "64x100", "1x24x13x17"),
-            "untuned": UNTUNED,
-        }
+        chosen = {"main": subject.main, "tiny": TINY, "untuned": UNTUNED}
         for shapes in [x for x in chosen.get(name, subject.shapes) if x in subject.shapes]:
             case = Case(loss, shapes, dtype, most_elements=most_elements)
             yield case

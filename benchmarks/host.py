@@ -51,7 +51,7 @@ def planning(case: Case) -> float:
 
 def main() -> None:
     rows = []
-    for loss in SUBJECTS:
+    for loss in [name for name, subject in SUBJECTS.items() if subject.main]:
         if loss != "fsp":
             case = Case(loss, "64x100" if loss == "kd" else "resnet34", most_elements=0)
             stubbed = microseconds(case, without_launches())

@@ -12,6 +12,12 @@ def vid(mean: Tensor, raw_var: Tensor, target: Tensor, floor: float = 1e-6) -> T
     return 0.5 * (var.log() + (target - mean) ** 2 / var).mean()
 
 
+def masked_vid(mean: Tensor, raw_var: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    var = F.softplus(raw_var) + 1e-6
+    total = ((var.log() + (target - mean) ** 2 / var) * mask).sum()
+    return total / (mask.sum() * (2 * mean.shape[1]))
+
+
 def gaussian_nll(mean: Tensor, target: Tensor, var: Tensor) -> Tensor:
     if not torch.compiler.is_compiling() and var.is_cpu and type(var) is Tensor:
         return F.gaussian_nll_loss(mean, target, var)
@@ -68,9 +74,21 @@ def kd(student: Tensor, teacher: Tensor, temperature: float = 4.0) -> Tensor:
     )
 
 
-def attention(student: Tensor, teacher: Tensor) -> Tensor:
+def kd_with_labels(student: Tensor, teacher: Tensor, labels: Tensor) -> Tensor:
+    return kd(student, teacher) + F.cross_entropy(student, labels)
+
+
+def _attention_error(student: Tensor, teacher: Tensor) -> Tensor:
     first, second = (F.normalize(x.pow(2).mean(1).flatten(1)) for x in (student, teacher))
-    return (first - second).pow(2).mean()
+    return first - second
+
+
+def attention(student: Tensor, teacher: Tensor) -> Tensor:
+    return _attention_error(student, teacher).pow(2).mean()
+
+
+def paper_attention(student: Tensor, teacher: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(_attention_error(student, teacher), dim=1).mean()
 
 
 def nst(student: Tensor, teacher: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 Hook = Callable[..., object]
+without_dynamo = torch._disable_dynamo  # `torch.compiler.disable` would import it, and so Triton
 TRACERS = FakeTensor, FunctionalTensor
 assert_on_device = torch._assert_async
 

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from . import backends, operators
-from .torch_private import tree_map
+from .torch_private import tree_map, without_dynamo
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {}
 
@@ -46,6 +46,7 @@ def _form(value: Any, tensors: list[Tensor], numbers: list[float]) -> str:
     return "?"
 
 
+@without_dynamo
 def _call(tensors: list[Tensor], numbers: list[float], form: str, forced: Any) -> Tensor:
     left = {...: iter(tensors), 0: iter(numbers)}
     name, args, keys, values = tree_map(

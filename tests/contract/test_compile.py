@@ -51,6 +51,34 @@ def test_compiles_to_one_graph(loss, name, dynamic, compiler):
     assert one_pass.guess_table.cache_info().currsize == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("gram_attention_loss", (40, 2, 2), {}),
+        ("nst_loss", (2, 5, 5), {}),
+        ("attention_transfer_loss", (3, 4, 4), {"p": 3, "variant": "paper"}),
+        ("kd_loss", (3, 4), {"dim": 1, "weight": True, "labels": True}),
+        ("vid_loss", (3, 4), {"weight": True}),
+    ],
+)
+def test_no_branch_of_a_portable_form_fixes_the_batch(name, shape, options):
+    torch.compiler.reset()
+    function = getattr(kdkernels.functional, name)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for call, batch in enumerate((7, 9)):
+        student, teacher = learned(signed(batch, *shape)), signed(batch, *shape)
+        mask = signed(batch, 1, *shape[1:]) > 0
+        drawn = {"weight": mask, "labels": mask[:, 0].long()}
+        given = {key: drawn.get(key, value) for key, value in options.items()}
+        both = (student, signed(3, 1), teacher) if name == "vid_loss" else (student, teacher)
+        stance = torch.compiler.set_stance("fail_on_recompile" if call else "default")
+        with stance, kdkernels.backend("torch"):
+            got = compiled(*both, **given)
+        want = getattr(kdkernels.reference, name)(*wide(both), **given)
+        assert_near(got, want)
+        got.backward()
+
+
 @one_form
 def test_opcheck(loss):
     function = getattr(kdkernels.functional, loss.name)

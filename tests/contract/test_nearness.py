@@ -48,22 +48,33 @@ def test_grams_from_far_to_near(name, shape, gap, shuffled, backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "bound"),
-    [("attention_transfer_loss", (2, 16, 6, 6), 1e-5), ("nst_loss", (2, 40, 64, 64), 2e-3)],
+    ("name", "options", "shape", "bound"),
+    [
+        ("attention_transfer_loss", {}, (2, 16, 6, 6), 1e-5),
+        ("attention_transfer_loss", {}, (2, 64, 48, 48), 1e-5),
+        ("attention_transfer_loss", {"p": 4, "variant": "paper"}, (2, 64, 48, 48), 1e-5),
+        ("nst_loss", {}, (2, 40, 64, 64), 2e-3),
+        ("nst_loss", {}, (2, 8, 9, 9), 2e-3),
+    ],
 )
 @pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)]
 )
-def test_a_compiled_graph_looks_too(name, shape, bound, backend):
+def test_a_compiled_graph_looks_too(name, options, shape, bound, backend):
     torch.compiler.reset()
-    compiled, teacher = (
-        torch.compile(getattr(functional, name), fullgraph=True, backend=backend),
-        features(*shape),
-    )
+    compiled = torch.compile(getattr(functional, name), fullgraph=True, backend=backend)
+    teacher = features(*shape)
     for gap in (1, 1e-3):
         student = learned(teacher * (1 + gap * signed(*shape)))
         wide = learned(student.double())
         with kdkernels.backend("torch"):
-            got, want = compiled(student, teacher), getattr(reference, name)(wide, teacher.double())
+            got = compiled(student, teacher, **options)
+        want = getattr(reference, name)(wide, teacher.double(), **options)
         assert_near(got, want, bound)
         assert_near(torch.autograd.grad(got, student), torch.autograd.grad(want, wide), bound)
+
+
+def test_one_near_sample_is_enough_to_refine_an_unsquared_distance(backend):
+    teacher, gaps = features(2, 16, 6, 6), torch.tensor([1, 1e-4], device=DEVICE).view(2, 1, 1, 1)
+    student = learned(teacher * (1 + gaps * signed(2, 16, 6, 6)))
+    assert_accurate("attention_transfer_loss", student, teacher, variant="paper")

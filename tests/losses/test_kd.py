@@ -189,3 +189,21 @@ def test_long_rows_that_start_anywhere(classes, dtype, kernels):
     labels = torch.tensor([0, 1, classes - 1, -100, 40], device=DEVICE)
     with tuning.force(SHORT_TILES._replace(class_tile=16, long_row_tile=1024)):
         assert_accurate("kd_loss", student, teacher, labels=labels, weight=labels != 1)
+
+
+@pytest.mark.parametrize("shape", [(90, 10), (2, 10, 7, 5), (2, 19, 3, 5)])
+def test_few_classes_and_classes_that_are_last_in_memory(shape, backend):
+    student, teacher = (signed(shape[0], *shape[2:], shape[1]).movedim(-1, 1) * 3 for _ in range(2))
+    labels = teacher.argmax(1)
+    assert_accurate("kd_loss", learned(student), learned(teacher), dim=1, labels=labels)
+
+
+@pytest.mark.parametrize("label", [-1, 5])
+def test_a_label_that_is_no_class_is_nan_in_compiled_slices(label):
+    def loss(hidden, weight, teacher, labels):
+        return kd_loss(kdkernels.LazyLogits(hidden, weight), teacher, labels=labels)
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    labels = torch.tensor([0, label, 2], device=DEVICE)
+    assert compiled(learned(signed(3, 4)), signed(5, 4), signed(3, 5), labels).isnan()

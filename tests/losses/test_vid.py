@@ -193,3 +193,11 @@ def test_unreduced_and_masked_under_torch_compile(name):
         [got, *torch.autograd.grad(got.sum(), inputs)],
         [want, *torch.autograd.grad(want.sum(), inputs)],
     )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_shared_variance_may_be_nan_where_all_its_elements_are_masked(reduction, backend):
+    mean, target, raw_var = learned(signed(3, 4, 5)), signed(3, 4, 5), signed(3, 1, 1)
+    weight = signed(3, 1, 5).abs()
+    weight[1], weight[0, 0, 2], raw_var[1], target[1] = 0, 0, torch.nan, torch.inf
+    assert_accurate("vid_loss", mean, learned(raw_var), target, weight=weight, reduction=reduction)
