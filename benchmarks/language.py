@@ -152,24 +152,25 @@ def measure(case: Case, name: str) -> dict[str, Any]:
         - given[0].nbytes
         - given[1].nbytes
     )
-    while len(seconds) < 7 and sum(seconds) < 15:
+    # Ours takes turns with each contender, so that a machine's drift meets both.
+    beside = seconds if name == "ours" else [timing.seconds(lambda: step(ours))]
+    while len(seconds) < 7 and sum(seconds) < 20:
         seconds.append(timing.seconds(step))
-    return {"seconds": [round(x, 4) for x in seconds], "peak_bytes": peak, "difference": difference}
+        if name != "ours":
+            beside.append(timing.seconds(lambda: step(ours)))
+    times = {"seconds": seconds, "ours_seconds": beside}
+    rounded = {key: [round(x, 4) for x in each] for key, each in times.items()}
+    return rounded | {"peak_bytes": peak, "difference": difference}
 
 
 def table(path: Path) -> str:
     machine, *results = report.rows(path)
-    own = {
-        tuple(x["case"]): statistics.median(x["seconds"])
-        for x in results
-        if x["contender"] == "ours"
-    }
     rows = [
         (
             *x["case"],
             x["contender"],
             (seconds := statistics.median(x["seconds"])),
-            seconds / own[tuple(x["case"])],
+            seconds / statistics.median(x["ours_seconds"]),
             x["peak_bytes"] / 2**30,
             x["difference"],
         )

@@ -24,6 +24,11 @@ class Workspace:
         self.taken += 1
         return self.buffers[self.taken - 1][:rows].detach()  # no slice is longer than the first
 
+    def for_gradient(self, x: Tensor) -> Tensor:
+        """Room for a gradient that is written row by row, each after `x`'s row was last read."""
+        own = x.is_contiguous() and any([x.data_ptr() == each.data_ptr() for each in self.buffers])
+        return x.data if own else self.take(x, *x.shape)  # `data` has a version of its own
+
     @contextmanager
     def for_a_slice(self, sums: Mapping[int, Tensor]) -> Iterator[None]:
         self.taken, self.sums, token = 0, sums, ACTIVE.set(self)

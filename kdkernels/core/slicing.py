@@ -117,7 +117,7 @@ def _empty_gradients(tensors: Flat, needs: Sequence[bool], setup: _Setup) -> lis
         elif setup.drop:
             grads.append(torch.zeros_like(x))
         else:
-            grads.append(torch.empty_like(x) if outer is None else outer.take(x, *x.shape))
+            grads.append(torch.empty_like(x) if outer is None else outer.for_gradient(x))
     return grads
 
 

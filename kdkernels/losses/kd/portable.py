@@ -75,10 +75,8 @@ def _centred(slopes: Tensor, p: Tensor, dim: int) -> Tensor:
     return slopes.addcmul_(p, slopes.sum(dim, keepdim=True), value=-1)
 
 
-def _kl(p: Tensor, gap: Tensor, y: Tensor, dim: int, series: bool) -> tuple[Tensor, Tensor]:
-    """Return KL(p, m), given y = log(p / m) and gap = m - p. The series also refines the gap."""
-    if not series:
-        return torch.addcmul(gap, p, y).sum(dim, keepdim=True), gap
+def _kl(p: Tensor, gap: Tensor, y: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Return KL(p, m) and a refined gap, given y = log(p / m) and gap = m - p."""
     small = y.clamp(-NEAR, NEAR)
     *rest, second, last = [y.new_full((), x) for x in SERIES[: 14 if y.itemsize == 8 else 6]]
     curved = torch.addcmul(second, small, last, value=-1)
@@ -93,38 +91,53 @@ def _kl(p: Tensor, gap: Tensor, y: Tensor, dim: int, series: bool) -> tuple[Tens
     return rows, torch.where(near, curved.sub_(linear), gap)
 
 
-def _divergence(
-    found: _Compared, options: Options, needs: Any, series: bool, summed: bool = False
-) -> WithBackward[Any]:
-    """Of each row, or if `summed` maybe only of all together.
-
-    Backward takes a factor for each row, and leaves out that of the temperature.
-    """
-    (q, gap, v), dim, beta = found, options.dim, options.beta
-    if summed and not beta:
-        rows = torch.addcmul(gap, q, v).sum()
-    elif series or not beta:
-        rows, gap = _kl(q, gap, v, dim, series)
-    if series:  # the gaps should sum to 0. What they sum to is the error of the two normalisers
-        drift = gap.sum(dim, keepdim=True)
-        excess = drift.log1p()
-        rows = rows.add_(excess - drift).clamp_(min=0)
-        gap, v = gap.addcmul_(q, drift, value=-1).mul_(1 / (1 + drift)), v + excess if beta else v
-    if not beta:
-        return rows, lambda factor: (
-            (gap if series else _centred(gap, q, dim)).mul_(factor) if needs[0] else None,
-            _centred(_linear(q, v), q, dim).mul_(factor) if needs[1] else None,
-        )
-    # With m = r (1 + beta (exp(v) - 1)). Past the limit, the 1 is lost in rounding.
-    r, limit = (q + gap).clamp_(min=0), 60.0 if v.itemsize == 8 else 24.0
+def _mixture(found: _Compared, beta: float, series: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """r, log(r / m) and log(q / m), with m = r (1 + beta (exp(v) - 1)). It overwrites v."""
+    q, gap, v = found
+    limit = 60.0 if v.itemsize == 8 else 24.0  # past which the 1 is lost in rounding
     bounded = v.clamp(max=limit)
     if series:
         mixed = bounded.expm1().mul_(beta).log1p_()
     else:
         mixed = bounded.exp().mul_(beta).add_(1 - beta).log_()
-    own, theirs = (limit - v).clamp_(max=0).sub_(mixed), bounded.sub_(mixed)
-    own_kl = _kl(r, gap * -beta, own, dim, series)[0]
-    their_kl = _kl(q, gap * (1 - beta), theirs, dim, series)[0]
+    own = v.sub_(limit).clamp_(min=0).add_(mixed).neg_()
+    return (q + gap).clamp_(min=0), own, bounded.sub_(mixed)
+
+
+def _far(found: _Compared, options: Options, needs: Any, summed: bool) -> WithBackward[Any]:
+    """Each row's divergence, or if `summed` their sum. It overwrites v.
+
+    Backward takes a factor for each row, and leaves out that of the temperature.
+    """
+    (q, gap, v), dim, beta = found, options.dim, options.beta
+    if beta:  # the gaps of the two KLs cancel
+        r, own, theirs = _mixture(found, beta, series=False)
+        slopes, sides = (own.mul_(r).mul_(1 - beta), theirs.mul_(q).mul_(beta)), (r, q)
+    else:
+        slopes, sides = (gap, v.mul_(q)), (q, q)
+    terms = slopes[0] + slopes[1] if needs[1] else slopes[1].add_(slopes[0])
+    rows = terms.sum() if summed else terms.sum(dim, keepdim=True)
+    return rows.clamp_(min=0) if beta else rows, lambda factor: (
+        _centred(slopes[0], sides[0], dim).mul_(factor) if needs[0] else None,
+        _centred(slopes[1], sides[1], dim).mul_(factor) if needs[1] else None,
+    )
+
+
+def _near(found: _Compared, options: Options, needs: Any) -> WithBackward[Any]:
+    """Each row's divergence, by the series where the two sides are close. See `_far`."""
+    (q, gap, v), dim, beta = found, options.dim, options.beta
+    rows, gap = _kl(q, gap, v, dim)
+    # The gaps should sum to 0. What they sum to is the error of the two normalisers.
+    drift = gap.sum(dim, keepdim=True)
+    excess = drift.log1p()
+    gap = gap.addcmul_(q, drift, value=-1).mul_(1 / (1 + drift))
+    if not beta:
+        return rows.add_(excess - drift).clamp_(min=0), lambda factor: (
+            gap.mul_(factor) if needs[0] else None,
+            _centred(_linear(q, v), q, dim).mul_(factor) if needs[1] else None,
+        )
+    r, own, theirs = _mixture((q, gap, v + excess), beta, series=True)
+    own_kl, their_kl = _kl(r, gap * -beta, own, dim)[0], _kl(q, gap * (1 - beta), theirs, dim)[0]
     return torch.lerp(own_kl, their_kl, beta).clamp_(min=0), lambda factor: (
         _centred(_linear(r, own), r, dim).mul_(factor * (1 - beta)) if needs[0] else None,
         _centred(_linear(q, theirs), q, dim).mul_(factor * beta) if needs[1] else None,
@@ -137,7 +150,7 @@ def _reduced(rows: Tensor, weight: Tensor | None, options: Options) -> Tensor:
 
 
 def _by_series(found: _Compared, weight: Any, options: Options, needs: Any) -> WithBackward[Any]:
-    rows, backward = _divergence(found, options, needs, series=True)
+    rows, backward = _near(found, options, needs)
     return _reduced(rows, weight, options), backward
 
 
@@ -145,7 +158,7 @@ def _unseen(
     logits: Sequence[Tensor], rate: Any, weight: Any, options: Options, needs: Any
 ) -> WithBackward[Any]:
     """A row of weight 0 may hold NaN, which must reach nothing."""
-    rows, backward = _divergence(_guarded(logits, rate, options.dim), options, needs, series=True)
+    rows, backward = _near(_guarded(logits, rate, options.dim), options, needs)
     if weight is None:
         return _reduced(rows, weight, options), backward
     return _reduced(rows.masked_fill_(weight == 0, 0), weight, options), lambda factor: [
@@ -173,7 +186,7 @@ def _soft(
     r = softmax(student if rate == 1 else student * factor, dim)
     v = (q / r).log_().nan_to_num_(0, math.inf, -80)
     gap = r.sub_(q)
-    rows, backward = _divergence((q, gap, v), options, needs, False, weight is None and not apart)
+    rows, backward = _far((q, gap, v), options, needs, weight is None and not apart)
     total = _reduced(rows, weight, options)
     mass = count = size / student.shape[dim]
     if weight is not None:
