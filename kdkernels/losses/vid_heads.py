@@ -34,11 +34,13 @@ def vid_with_heads(layers: Sequence[Layer], floor: float, per_layer: bool = Fals
     for k, layer in enumerate(layers):
         student, teacher, size = layer.student, layer.teacher, layer.size
         usual = (
-            student.ndim == teacher.ndim > 1 and len(student) == len(teacher) and not layer.extra
+            student.ndim == teacher.ndim > 1
+            and student.shape[0] == teacher.shape[0]
+            and not layer.extra
         )
         head = plain_heads.plain(layer.head, student, teacher) if usual else None
         tensors = student, teacher, layer.weight, layer.raw_var, *(head.weights if head else ())
-        if head and head.rows < len(student) and teacher.numel() and slicing.can_slice(tensors):
+        if head and head.rows < student.shape[0] and teacher.numel() and slicing.can_slice(tensors):
             sliced[k] = _in_slices(layer, head, floor)
         elif head and head.kind == "folded":
             whole.append(

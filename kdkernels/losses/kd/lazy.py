@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -130,6 +131,9 @@ def _slice(
         teacher, theirs = described.capped(teacher, *numbers[2:4]), "dense"
     rows, portable = max(_CACHED // student.shape[1], 1), not backends.uses_kernels(student)
     if portable and student.is_cpu and reduction == "sum" and rows < len(student):
+        # glibc keeps up to twice the largest block that it has seen freed. Without one, it would
+        # return the temporaries after each piece, and take a page fault for each 4 KiB again.
+        np.empty(30 * 2**20, np.uint8)
         rowwise, rest = (student, teacher, indices, labels, weight), (*[None] * 6, *shared[6:])
         return slicing.total(f"kd dense {theirs}", numbers, rowwise, rest, rows)
     side = TopK(indices, teacher) if theirs == "top" else teacher

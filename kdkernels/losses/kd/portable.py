@@ -220,6 +220,9 @@ def _cross_entropy(
     def backward(upstream: Tensor, grad: Tensor) -> Tensor:
         factor = upstream * scale if weight is None else weight * (upstream * scale)
         p = log_p.exp_() if dropped is None else log_p.exp_().masked_fill_(dropped, 0)
+        if backends.is_traced(p):  # a comparison fuses, and a scatter does not
+            classes = torch.arange(last + 1, device=p.device).view(-1, *(1,) * (p.ndim - dim - 1))
+            return grad.addcmul_(torch.where(classes == index, p - 1, p), factor)
         return grad.addcmul_(p, factor).scatter_add_(dim, index, factor.neg_().expand_as(index))
 
     return _reduced(picked, weight, options).mul_(scale), backward
