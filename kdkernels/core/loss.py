@@ -63,13 +63,8 @@ class Loss(Generic[Layer, Options]):
         return self._on_whole_tensors(lambda whole: self.evaluate(self.formula, whole), job)
 
     def _from_lists(self, layers: Sequence[Flat], options: Any, per_layer: bool) -> Tensor:
-        return self(
-            Job(
-                by_layer(self.inputs, [x for layer in layers for x in layer]),
-                self.options(*options),
-                per_layer,
-            )
-        )
+        named = by_layer(self.inputs, [x for layer in layers for x in layer])
+        return self(Job(named, self.options(*options), per_layer))
 
     def __call__(self, job: Job[Layer, Options], unwrapped: bool = False) -> Tensor:
         if is_dynamo_compiling():
