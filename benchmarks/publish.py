@@ -194,6 +194,7 @@ def filled(page: Path) -> str:
         "launches": _launches,
         "products": _products,
         "cpu-untuned": lambda: report.table(RESULTS / "cpu-untuned.jsonl"),
+        "cpu-tiny": lambda: report.table(RESULTS / "cpu-tiny.jsonl"),
         "cpu-main": lambda: report.table(RESULTS / "cpu-main.jsonl"),
         "cpu-wide": _wide_summary,
         "gpu-status": _gpu_status,

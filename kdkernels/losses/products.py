@@ -1,6 +1,7 @@
 """Gram matrices and their distances, with their backwards, for the portable forms."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,12 +72,6 @@ def _thin_terms(student: Tensor, teacher: Tensor, ratio: float, dtype: torch.dty
     return [torch.add(terms, cross, alpha=-2 * ratio), ss, ts, terms]
 
 
-def _is_enough(squares: Tensor, ss: Tensor, terms: Tensor) -> bool:
-    """The roundings of many entries average out. Past this ratio, five digits would not stay."""
-    averaged = min(math.sqrt(len(ss) * ss.shape[1]), 30)
-    return 1e-20 < 0.15 * terms.item() < squares.item() * averaged < math.inf
-
-
 def _mend(
     squares: Tensor,
     ss: Tensor,
@@ -86,7 +81,9 @@ def _mend(
     teacher: Tensor,
     ratio: float,
 ) -> None:
-    if not _is_enough(squares, ss, terms):
+    """The roundings of many entries average out. Past this ratio, five digits would not stay."""
+    averaged = min(math.sqrt(ss.shape[0] * ss.shape[1]), 30)
+    if not 1e-20 < 0.15 * terms.item() < squares.item() * averaged < math.inf:
         again = _thin_terms(student, teacher, ratio, torch.float64)
         for old, new in zip((squares, ss, ts), again, strict=False):
             old.copy_(new)
@@ -97,18 +94,14 @@ _mend_operator = mender("thin_mend", _mend, "squares", "ss", "ts")
 
 def _thin_distance(student: Tensor, teacher: Tensor, ratio: float) -> list[Tensor]:
     """The first three of `_thin_terms`. In float64, unless a CPU sees that little cancels."""
-    if student.is_cpu and student.dtype != torch.float64:
-        if backends.is_traced(student):
-            *found, terms = [
-                x.double() for x in _thin_terms(student, teacher, ratio, student.dtype)
-            ]
-            _mend_operator(*found, terms, student, teacher, ratio)
-            return found
-        if backends.host_can_read(student):
-            *found, terms = _thin_terms(student, teacher, ratio, student.dtype)
-            if _is_enough(found[0], found[1], terms):
-                return found
-    return _thin_terms(student, teacher, ratio, torch.float64)[:3]
+    seen = backends.host_can_read(student)
+    if not (seen or (student.is_cpu and backends.is_traced(student))):
+        return _thin_terms(student, teacher, ratio, torch.float64)[:3]
+    found = _thin_terms(student, teacher, ratio, student.dtype)
+    if student.dtype != torch.float64:
+        mend: Any = _mend if seen else _mend_operator
+        mend(*found, student, teacher, ratio)
+    return found[:3]
 
 
 def thin_gradient(student: Tensor, teacher: Tensor, own: Tensor, theirs: Tensor) -> Tensor:
@@ -126,7 +119,7 @@ def squared_distance(
         squares, ss, ts = _thin_distance(student, teacher, ratio)
 
         def backward(upstream: Tensor) -> Tensor:
-            factor = upstream.double() * (4 * scale)
+            factor = upstream.to(ss.dtype) * (4 * scale)
             return thin_gradient(student, teacher, ss.mul_(factor), ts.mul_(factor * ratio))
 
         return (squares.clamp(min=0) * scale).to(student.dtype), backward

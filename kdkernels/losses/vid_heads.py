@@ -61,12 +61,17 @@ def vid_with_heads(layers: Sequence[Layer], floor: float, per_layer: bool = Fals
 
 def _score(layers: Sequence[tuple[Any, ...]], floor: float, **options: Any) -> Tensor:
     """A layer is a prediction, whether it has twice the channels, `raw_var`, teacher and weight."""
-    predictions, _, raw_vars, teachers, weights = zip(*layers, strict=True)
-    if raw_vars[0] is None:
-        return packed_vid_loss(predictions, teachers, floor=floor, weight=weights, **options)
-    means = [x[:, : len(raw_var)] if doubled else x for x, doubled, raw_var, _, _ in layers]
-    columns = [raw_var.view(-1, *(1,) * (teacher.ndim - 2)) for _, _, raw_var, teacher, _ in layers]
-    return vid_loss(means, columns, teachers, floor=floor, weight=weights, **options)
+    packed = layers[0][2] is None
+    rows: list[tuple[Any, ...]] = []
+    for x, doubled, raw_var, teacher, weight in layers:
+        if packed:
+            rows.append((x, teacher, weight))
+        else:
+            column = raw_var.view(-1, *(1,) * (teacher.ndim - 2))
+            rows.append((x[:, : raw_var.shape[0]] if doubled else x, column, teacher, weight))
+    *inputs, weights = zip(*rows, strict=True) if rows[1:] else rows[0]  # bare tensors are quicker
+    loss: Any = packed_vid_loss if packed else vid_loss
+    return loss(*inputs, floor=floor, weight=weights, **options)
 
 
 def _in_slices(layer: Layer, head: plain_heads.Plain, floor: float) -> Tensor:
