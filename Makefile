@@ -6,8 +6,6 @@ BIN = $(VENV)/bin
 AS_IT_IS = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 # Extra requirements, such as a version of torch.
 PINS ?=
-# Of the contenders of each benchmark. One is enough on a quiet GPU.
-TURNS ?= 10
 CARDS ?= sm_90 sm_80 sm_89
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 # Installing compiles no bytecode, so without this every process would parse torch again.
@@ -44,7 +42,7 @@ bench: export MALLOC_MMAP_MAX_ = 0
 bench: export MALLOC_TRIM_THRESHOLD_ = 17179869184
 bench: RESULTS := runs/speed-$(shell date +%Y%m%d-%H%M%S).jsonl
 bench: $(VENV)/.dev
-	$(BIN)/pytest -q benchmarks --benchmark-quiet --turns=$(TURNS) --results=$(RESULTS) $(ARGS)
+	$(BIN)/pytest -q benchmarks --benchmark-quiet --turns=10 --results=$(RESULTS) $(ARGS)
 	$(BIN)/python -m benchmarks.report $(RESULTS)
 
 validate:

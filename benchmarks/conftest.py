@@ -24,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--turns",
         type=int,
         default=1,
-        help="the contenders of a case take this many turns, so that a machine's drift meets all",
+        help="that a case's contenders take on a CPU, so that the machine's drift meets them all",
     )
     parser.addoption("--warm", action="store_true", help="compile everything, and time nothing")
 
@@ -35,11 +35,15 @@ def cases(config: pytest.Config) -> list[Case]:
     return list(suite(config.getoption("suite"), dtype, most))
 
 
+def _turns(config: pytest.Config) -> int:
+    return config.getoption("turns") if timing.DEVICE == "cpu" else 1
+
+
 def in_turns(
     config: pytest.Config, case: object, name: str, contenders: Sequence[str]
 ) -> list[Any]:
     """The parameters `case, contender, turn` of one case. Each turn starts one contender later."""
-    turns, count = config.getoption("turns"), len(contenders)
+    turns, count = _turns(config), len(contenders)
     return [
         pytest.param(case, each, turn, id=f"{name}: {each}" + f", turn {turn + 1}" * (turns > 1))
         for turn in range(turns)
@@ -57,7 +61,7 @@ def measure(benchmark: Any, pytestconfig: pytest.Config, turn: int) -> Callable[
             steps[0]()
             torch.cuda.empty_cache()  # other processes are warming beside this one
             return
-        turns, timed = pytestconfig.getoption("turns"), timing.round_of(steps, graph)
+        turns, timed = _turns(pytestconfig), timing.round_of(steps, graph)
         seconds = timing.seconds(timed)
         if timing.DEVICE == "cpu" and seconds < 0.002:  # one short call is mostly noise
             repeats = math.ceil(0.002 / seconds)
