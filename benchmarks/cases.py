@@ -52,7 +52,7 @@ LOGITS: dict[str, list[Shape]] = {
     "300x5003": [(300, 5003)],
 }
 TINY = "1x24x13x17", "128x10", "64x100", "7x1001"
-# No setting was chosen with these in view.
+# No setting of the kernels was chosen with these in view.
 UNTUNED = "2x40x11x19", "5x72x25x9", "100x320x13x17", "20x777", "300x5003"
 HEADLINE = {
     "vid-element resnet50": "VID, a variance per element",
