@@ -69,6 +69,7 @@ def _on_the_interpreter(case: Case) -> dict[str, float]:
         # This takes the operators that a compiled graph would call.
         with (
             mock.patch("kdkernels.core.loss._is_usual", return_value=False),
+            mock.patch("kdkernels.core.backends.host_can_read", return_value=False),
             kdkernels.backend("triton"),
         ):
             layers = small.inputs("cpu")

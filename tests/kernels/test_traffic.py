@@ -150,7 +150,7 @@ def test_batch_16_fills_an_h100(loss):
 
 @pytest.mark.parametrize("loss", ["gram", "gram-attention", "attention", "nst", "fsp"])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_under_torch_compile_forward_runs_once(loss, dynamic):
+def test_a_compiled_graph_runs_forward_once(loss, dynamic):
     layers = Case(loss, "7x96x13x17", most_elements=0).inputs("cpu")
     torch.compiler.reset()
     compiled = torch.compile(ours(loss), fullgraph=True, dynamic=dynamic, backend="aot_eager")
