@@ -68,8 +68,7 @@ def _on_the_interpreter(case: Case) -> dict[str, float]:
         traffic = steady_traffic(loss, small.inputs("cpu"))
         # This takes the operators that a compiled graph would call.
         with (
-            mock.patch("kdkernels.core.loss._is_usual", return_value=False),
-            mock.patch("kdkernels.core.backends.host_can_read", return_value=False),
+            mock.patch("kdkernels.core.backends.PLAIN", ()),
             kdkernels.backend("triton"),
         ):
             layers = small.inputs("cpu")

@@ -21,6 +21,7 @@ P = ParamSpec("P")
 Flat = Sequence[Tensor | None]
 Form = Callable[[Layer, Options], Tensor]
 Kernels = Callable[[Sequence[Layer], Setup[Options]], Call]
+_FLOAT32 = {torch.float32}
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,28 +73,45 @@ class Loss(Generic[Layer, Options]):
             return self.reference(job) if traced is None else traced
         layers = job.layers
         tensors = [x for layer in layers for x in layer] if len(layers) > 1 else layers[0]
-        first, usual = tensors[0], _is_usual(tensors)
+        first, (usual, empty, dtypes, learned) = tensors[0], self._survey(tensors)
         if not (usual or unwrapped):
             return self._on_whole_tensors(lambda whole: self(whole, unwrapped=True), job)
-        if not (self.kernels and backends.uses_kernels(first)) or (
-            self.tensor_cores and backends.capability(first.device) < (8, 0)
+        if (
+            not (self.kernels and backends.uses_kernels(first))
+            or (self.tensor_cores and backends.capability(first.device) < (8, 0))
+            or empty
         ):
-            return self.evaluate(self._portably, job)
-        dtype, learning = torch.float32, False
-        for x, is_feature in zip(tensors, self.is_feature * len(layers), strict=True):
-            if x is not None:
-                if not x.numel():
-                    return self.evaluate(self._portably, job)
-                learning = learning or x.requires_grad
-                dtype = x.dtype if is_feature and x.dtype is torch.float64 else dtype
+            form = self._by_hand if learned else self._unrecorded
+            if "other" in learned or not self.portable or transformed():
+                form = self._standing_in
+            return self.evaluate(form, job, ready=dtypes == _FLOAT32 and not empty)
+        dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         if not usual:
-            needs = [x is not None and x.requires_grad and torch.is_grad_enabled() for x in tensors]
+            needs = [x is not None and x.requires_grad and bool(learned) for x in tensors]
             rest = needs, job.per_layer, dtype, *job.options
             return self.operator(*operators.compact(tensors), *rest)[0]
         # Inside forward, grad mode is always off and needs_input_grad ignores no_grad.
-        if learning and torch.is_grad_enabled():
-            return _Fused.apply((self, job, dtype), *tensors)
-        return self.value(job, dtype)
+        return _Fused.apply((self, job, dtype), *tensors) if learned else self.value(job, dtype)
+
+    def _survey(self, tensors: Flat) -> tuple[bool, bool, set[torch.dtype], set[str]]:
+        """All that dispatch asks, in one pass, since a small call's time is mostly Python's.
+
+        That is whether autograd can save them all, whether one is empty, the features' dtypes,
+        and which of "feature" and "other" get a gradient.
+        """
+        usual, empty, dtypes, learned = True, False, set(), set()
+        recording = torch.is_grad_enabled()
+        for x, is_feature in zip(tensors, itertools.cycle(self.is_feature)):
+            if x is not None:
+                if type(x) not in backends.PLAIN or (recording and x.is_inference()):
+                    usual = False
+                if not x.numel():
+                    empty = True
+                if is_feature:
+                    dtypes.add(x.dtype)
+                if recording and x.requires_grad:
+                    learned.add("feature" if is_feature else "other")
+        return usual, empty, dtypes, learned
 
     def _on_whole_tensors(self, run: Callable[..., Tensor], job: Job[Layer, Options]) -> Tensor:
         """Gather DTensors, and copy inference tensors, which autograd cannot save."""
@@ -105,35 +123,33 @@ class Loss(Generic[Layer, Options]):
         loss = run(Job(by_layer(self.inputs, tensors), job.options, job.per_layer))
         return type(sharded[0]).from_local(loss, sharded[0].device_mesh) if sharded else loss
 
-    def _portably(self, layer: Layer, options: Options) -> Tensor:
-        learning, by_hand = False, not transformed()
-        if torch.is_grad_enabled():
-            for x, is_feature in zip(layer, self.is_feature, strict=False):
-                if x is not None and x.requires_grad:
-                    learning, by_hand = True, by_hand and is_feature  # a weight may be learned
-        if not (self.portable and by_hand):
-            wide = self._map(maths.widest, layer) if self.formula_cancels else layer
-            return self.formula(wide, options).to(layer[0].dtype)
-        if learning:
-            return portable.ByHand.apply((self, layer, options), *layer)
+    def _by_hand(self, layer: Layer, options: Options) -> Tensor:
+        return portable.ByHand.apply((self, layer, options), *layer)
+
+    def _unrecorded(self, layer: Layer, options: Options) -> Tensor:
+        assert self.portable
         return self.portable(layer, options, [False] * len(layer))[0]
 
-    def evaluate(self, form: Form[Layer, Options], job: Job[Layer, Options]) -> Tensor:
+    def _standing_in(self, layer: Layer, options: Options) -> Tensor:
+        """The formula, where the portable form cannot give every gradient."""
+        wide = self._map(maths.widest, layer) if self.formula_cancels else layer
+        return self.formula(wide, options).to(layer[0].dtype)
+
+    def evaluate(
+        self, form: Form[Layer, Options], job: Job[Layer, Options], ready: bool = False
+    ) -> Tensor:
+        """`ready` says that all the features are float32, and that none is empty."""
         layers, options, per_layer = job
         if backends.is_autocast(layers[0][0]):
             with torch.autocast(layers[0][0].device.type, enabled=False):
-                return self.evaluate(form, job)
+                return self.evaluate(form, job, ready)
+        form = form if ready else functools.partial(self._widened, form)
         if len(layers) == 1 and not per_layer:
-            return self._widened(form, layers[0], options)
-        losses = [self._widened(form, layer, options) for layer in layers]
+            return form(layers[0], options)
+        losses = list(map(form, layers, itertools.repeat(options)))
         return torch.stack(losses) if per_layer else sum(losses[1:], losses[0])
 
     def _widened(self, form: Form[Layer, Options], layer: Layer, options: Options) -> Tensor:
-        for x in itertools.compress(layer, self.is_feature):
-            if x is not None and not (x.dtype is torch.float32 and x.numel()):
-                break
-        else:
-            return form(layer, options)
         features = [x for x in itertools.compress(layer, self.is_feature) if x is not None]
         wide = any([x.dtype is torch.float64 for x in features])
         layer = self._map(lambda x: x.to(torch.float64 if wide else torch.float32), layer)
@@ -177,7 +193,7 @@ class Loss(Generic[Layer, Options]):
         """Without forward's call: by the formula if the kernels' would not do."""
         differentiable, needs = torch.is_grad_enabled(), setup.needs
         if not differentiable and self.kernels_differentiate(needs):
-            if not is_dynamo_compiling() and _is_usual([upstream, *tensors]):
+            if not is_dynamo_compiling() and self._survey([upstream, *tensors])[0]:
                 return self.recompute(tensors, setup, upstream, state)
             rest = list(needs), setup.per_layer, setup.dtype, *setup.options
             grads = self.gradient_operator(upstream, state, *operators.compact(tensors), *rest)
@@ -214,16 +230,6 @@ def _finishing(check: Callable[..., object], finish: Callable[..., Tensor], exac
     public: Any = functools.wraps(check)(function)
     public.__signature__ = inspect.signature(check).replace(return_annotation=Tensor)
     return public
-
-
-def _is_usual(tensors: Flat) -> bool:
-    """Whether all are plain tensors that autograd can save."""
-    for x in tensors:
-        if x is not None and (
-            type(x) not in backends.PLAIN or (x.is_inference() and torch.is_grad_enabled())
-        ):
-            return False
-    return True
 
 
 class _Fused(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,6 +49,19 @@ def unit(vectors: Tensor, floor: float = UNIT_FLOOR, add_floor: bool = False) ->
     length = norm(vectors)
     scaled = vectors / (length + floor if add_floor else length.clamp(min=floor))
     return torch.where(length < floor, scaled.detach(), scaled)
+
+
+def read(x: Tensor) -> Any:
+    """One value as a number, if the host can read it. Arithmetic on that costs no operator."""
+    return x if x.ndim or not backends.host_can_read(x) else x.item()
+
+
+def held(value: Tensor | float, like: Tensor) -> Tensor:
+    """The inverse of `read`. An operator takes longer to convert a number than this does."""
+    if isinstance(value, float):
+        fits = -3e38 < value < 3e38
+        return like.new_full((), value) if fits else like.new_ones(()).mul_(value)
+    return value
 
 
 def divisor(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor | float:

@@ -44,8 +44,8 @@ def symmetric(
     return both
 
 
-def laid_out_as(grad: Tensor, tensor: Tensor) -> Tensor:
-    if grad.stride() == tensor.stride():
+def laid_out_as(grad: Any, tensor: Tensor) -> Any:
+    if grad is None or grad.stride() == tensor.stride():
         return grad
     promised = torch.empty_like(tensor)
     return grad if grad.stride() == promised.stride() else promised.copy_(grad)
@@ -73,5 +73,4 @@ class ByHand(torch.autograd.Function):
             return None, *loss.gradients(tensors, setup, upstream)
         if backward is None:
             backward = loss.portable(loss.inputs(*tensors), options, ctx.needs_input_grad[1:])[1]
-        both = zip(backward(upstream), tensors, strict=False)
-        return None, *[grad if grad is None else laid_out_as(grad, x) for grad, x in both]
+        return None, *map(laid_out_as, backward(upstream), tensors)

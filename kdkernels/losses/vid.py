@@ -54,7 +54,7 @@ def _halves(layer: Inputs[Tensor]) -> Sequence[Tensor]:
 def portable(layer: Inputs[Tensor], options: Options, needs: Sequence[bool]) -> Result:
     if layer.weight is None or backends.host_can_read(layer.target):
         value, backward = _by_hand(layer, options, needs, guarded=False)
-        if layer.weight is None or math.isfinite(value.sum() if value.ndim else value):
+        if layer.weight is None or math.isfinite((value.sum() if value.ndim else value).item()):
             return value, backward
     return _by_hand(layer, options, needs, guarded=True)
 
@@ -70,12 +70,13 @@ def _softplus(raw: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     return softplus.clamp_(min=raw).add_(floor), e.div_(total)
 
 
-def _weight_of_each(var: Tensor, weight: Tensor, repeats: int) -> Tensor:
+def _weight_of_each(var: Tensor, weight: Tensor, repeats: int) -> Any:
     """The sum of the weights of the `repeats` elements that share each variance."""
     sizes = (1,) * weight.ndim + tuple(var.shape)
     both = zip(weight.shape, sizes[var.ndim :], strict=True)
-    sums = weight.sum_to_size([1 if other == 1 else own for own, other in both])
-    return sums * (repeats * sums.numel() // weight.numel())
+    kept = [1 if other == 1 else own for own, other in both]
+    sums = weight.sum_to_size(kept) if math.prod(kept) > 1 else maths.read(weight.sum())
+    return sums * (repeats * math.prod(kept) // weight.numel())
 
 
 def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) -> Result:
@@ -89,11 +90,11 @@ def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) ->
     repeats = 1 if reduction == "none" else count // stored.numel()
     scaled, counts = difference, repeats
     if weight is not None:
-        weight = weight.to(mean.dtype)
+        weight = weight.to(dtype=mean.dtype)
         counts = _weight_of_each(stored, weight, repeats) if repeats > 1 else weight
         if guarded:
             difference = difference.masked_fill_(weight == 0, 0)
-            stored = torch.where(counts == 0, 1, stored)
+            stored = torch.where(maths.held(counts, mean) == 0, 1, stored)
         scaled = difference * weight
         count = maths.divisor(weight) * (count // weight.numel()) if reduction == "mean" else 1
     var, slope = _softplus(stored, floor) if raw else (stored.clamp(min=floor), None)
@@ -102,24 +103,24 @@ def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) ->
     scale, ratios = 0.5 / count if reduction == "mean" else 0.5, scaled * difference
     logs, inverse = var.log().add_(constant) if constant else var.log(), var.reciprocal_()
     ratios = (ratios.sum_to_size(var.shape) if repeats > 1 else ratios).mul_(inverse)
-    value = (
-        torch.add(ratios, logs, alpha=repeats) if weight is None else ratios.addcmul(logs, counts)
-    )
+    uneven = isinstance(counts, Tensor)
+    value = ratios.addcmul(logs, counts) if uneven else torch.add(ratios, logs, alpha=counts)
 
     def backward(upstream: Tensor) -> Any:
         _, var_needed, target_needed, _ = needs
-        factor = inverse * (upstream * (2 * scale))
+        factor = inverse * maths.held(maths.read(upstream) * (2 * scale), mean)
         d_var: Any = None
         d_mean = scaled.mul_(factor)
         if var_needed or layer.var is None:
-            d_var = torch.rsub(ratios, counts / 2, alpha=0.5).mul_(factor).sum_to_size(var.shape)
+            d_var = torch.rsub(ratios, counts / 2, alpha=0.5).mul_(factor)
             d_var = d_var if slope is None else d_var.mul_(slope)
+            d_var = d_var if d_var.shape == shape else d_var.sum_to_size(shape)
         d_target = -d_mean if target_needed else None
         if layer.var is None:
             return torch.cat([d_mean, d_var], 1), None, d_target, None
-        return d_mean, d_var if d_var is None else d_var.sum_to_size(shape), d_target, None
+        return d_mean, d_var, d_target, None
 
-    return (value if reduction == "none" else value.sum()).mul_(scale), backward
+    return (value if reduction == "none" else value.sum()).mul_(maths.held(scale, mean)), backward
 
 
 def _kernels() -> Kernels[Inputs[Tensor], Options]:

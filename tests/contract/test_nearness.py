@@ -24,6 +24,22 @@ def test_kd_from_far_to_near(beta, noise, trouble, backend):
     assert_accurate("kd_loss", learned(student), learned(teacher), 2, beta=beta, weight=mask)
 
 
+@pytest.mark.parametrize("shape", [(16, 10), (128, 10), (64, 100)])
+@pytest.mark.parametrize("temperature", [3, 4])
+def test_kd_on_logits_that_are_all_far_below_zero(shape, temperature, backend):
+    """As GPT-2's are. Dividing them by 3 rounds away more than the models differ by."""
+    teacher = signed(*shape) - 100
+    assert_accurate("kd_loss", learned(teacher + 0.2 * signed(*shape)), teacher, temperature)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_label_too_unlikely_for_float32(weighted, backend):
+    student, labels = signed(3, 20), torch.arange(3, device=DEVICE)
+    student[1, 1] = -98  # its probability is subnormal
+    options = {"labels": labels, "weight": labels + 1.0 if weighted else None}
+    assert_accurate("kd_loss", learned(student), signed(3, 20), **options)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="only a CPU looks")
 @pytest.mark.parametrize("noise", [1, 0.01])
 def test_masked_kd_takes_few_copies_of_the_logits(noise):

@@ -84,7 +84,7 @@ def _checked_labels(labels: Tensor, shape: tuple[int, ...], dim: int, ignored: i
     labels = labels.long()
     if backends.host_can_read(labels) and labels.numel():
         low, high = torch.aminmax(labels)
-        inside = int(low) >= 0 and int(high) < classes
+        inside = low.item() >= 0 and high.item() < classes
         if not inside and (((labels < 0) | (labels >= classes)) & (labels != ignored)).any():
             raise ValueError(f"labels must be from 0 to {classes - 1}, or {ignored} for none")
     return labels

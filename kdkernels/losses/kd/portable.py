@@ -17,9 +17,9 @@ from .inputs import Inputs, Options, coefficients, without_classes
 
 # The Taylor series of (exp(u) - 1 - u) / u**2. Below NEAR, 6 terms fill float32 and 14 float64.
 NEAR, SERIES = 0.5, tuple(1 / math.factorial(k) for k in range(2, 16))
-_LANES = 16
 _FEW = 2**14  # logits, for which a look ahead costs more than it can save
 _Compared = tuple[Tensor, Tensor, Tensor]  # q, the gap r - q, and v
+_Rows = tuple[Tensor | None, Any]  # their weights, and `maths.divisor` of those
 
 
 def _exact_ratio(logits: Sequence[Tensor], rate: Any, tops: Any, peaks: Any) -> Tensor:
@@ -34,15 +34,18 @@ def _exact_ratio(logits: Sequence[Tensor], rate: Any, tops: Any, peaks: Any) -> 
     return v.sub_(tops[1] - tops[0]).add_(rounding).mul_(rate).add_((peaks[1] / peaks[0]).log_())
 
 
-def _softmax_for(logits: Tensor, dim: int) -> Callable[[Tensor, int], Tensor]:
-    """torch's is quickest along memory, unless the classes are too few to fill a vector."""
-    if logits.shape[dim] >= _LANES:
-        axis = logits.ndim - 1 if logits.stride(dim) == 1 else dim
-    else:
-        axis = 0 if dim == logits.ndim - 1 and logits.numel() > 32 * _LANES else dim
-    if axis == dim:
-        return torch.softmax
-    return lambda x, dim: x.movedim(dim, axis).softmax(axis).movedim(axis, dim)
+def _softmax(logits: Tensor, rate: float, dim: int) -> Tensor:
+    """Of `logits * rate`, which is rounded only once the row's largest is taken off.
+
+    torch's own is quicker on few logits, but slow along short rows. It needs an exact product.
+    """
+    size = logits.numel()
+    if (size <= 512 or (size <= 2**16 and logits.shape[dim] >= 16)) and math.frexp(rate)[0] == 0.5:
+        return (logits if rate == 1 else logits * logits.new_full((), rate)).softmax(dim)
+    rate /= math.log(2)
+    shift = logits.amax(dim, keepdim=True).mul_(logits.new_full((), -rate))
+    powers = torch.add(shift, logits, alpha=rate).exp2_()  # a fused multiply-add
+    return powers.div_(powers.sum(dim, keepdim=True))
 
 
 def _all_near(logits: Sequence[Tensor], q: Tensor, rate: float, dim: int) -> Tensor | None:
@@ -104,22 +107,24 @@ def _mixture(found: _Compared, beta: float, series: bool) -> tuple[Tensor, Tenso
     return (q + gap).clamp_(min=0), own, bounded.sub_(mixed)
 
 
-def _far(found: _Compared, options: Options, needs: Any, summed: bool) -> WithBackward[Any]:
-    """Each row's divergence, or if `summed` their sum. It overwrites v.
+def _far(found: _Compared, options: Options, needs: Any) -> WithBackward[Any]:
+    """Each row's divergence. It overwrites v, which may be NaN or -inf where q is 0.
 
     Backward takes a factor for each row, and leaves out that of the temperature.
     """
     (q, gap, v), dim, beta = found, options.dim, options.beta
     if beta:  # the gaps of the two KLs cancel
-        r, own, theirs = _mixture(found, beta, series=False)
-        slopes, sides = (own.mul_(r).mul_(1 - beta), theirs.mul_(q).mul_(beta)), (r, q)
+        r, own, theirs = _mixture((q, gap, v.nan_to_num_(0, math.inf, -80)), beta, series=False)
+        own, theirs = own.mul_(r).mul_(1 - beta), theirs.mul_(q).mul_(beta)
+        sums = own.sum(dim, keepdim=True)
+        rows = theirs.sum(dim, keepdim=True).add_(sums).clamp_(min=0)
     else:
-        slopes, sides = (gap, v.mul_(q)), (q, q)
-    terms = slopes[0] + slopes[1] if needs[1] else slopes[1].add_(slopes[0])
-    rows = terms.sum() if summed else terms.sum(dim, keepdim=True)
-    return rows.clamp_(min=0) if beta else rows, lambda factor: (
-        _centred(slopes[0], sides[0], dim).mul_(factor) if needs[0] else None,
-        _centred(slopes[1], sides[1], dim).mul_(factor) if needs[1] else None,
+        r, own, theirs, sums = q, gap, v.mul_(q), gap.sum(dim, keepdim=True)
+        rows = theirs.nansum(dim, keepdim=True).add_(sums)  # NaN in the logits reaches the sums
+    theirs = theirs.nan_to_num_(0) if needs[1] else q
+    return rows, lambda factor: (
+        own.addcmul_(r, sums, value=-1).mul_(factor) if needs[0] else None,
+        _centred(theirs, q, dim).mul_(factor) if needs[1] else None,
     )
 
 
@@ -146,7 +151,7 @@ def _near(found: _Compared, options: Options, needs: Any) -> WithBackward[Any]:
 
 def _reduced(rows: Tensor, weight: Tensor | None, options: Options) -> Tensor:
     rows = rows if weight is None else rows * weight
-    return rows.sum() if rows.ndim and options.reduction != "none" else rows
+    return rows.sum() if options.reduction != "none" else rows
 
 
 def _by_series(found: _Compared, weight: Any, options: Options, needs: Any) -> WithBackward[Any]:
@@ -167,65 +172,78 @@ def _unseen(
 
 
 def _soft(
-    logits: Sequence[Tensor], rate: Any, weight: Any, options: Options, needs: Any
-) -> WithBackward[Any]:
-    """The rows' weighted divergences, added up unless the reduction is "none"."""
+    logits: Sequence[Tensor], rate: Any, rows: _Rows, options: Options, needs: Any
+) -> tuple[Any, Callable[[Tensor], Any]]:
+    """The rows' weighted divergences, added up unless the reduction is "none". See `maths.read`."""
     if options.beta > 0.5:  # the mixture is then nearer to the student
         mirror = options._replace(beta=1 - options.beta)
-        total, mirrored = _soft(logits[::-1], rate, weight, mirror, needs[::-1])
+        total, mirrored = _soft(logits[::-1], rate, rows, mirror, needs[1::-1])
         return total, lambda factor: mirrored(factor)[::-1]
 
-    (student, teacher), dim, apart = logits, options.dim, options.reduction == "none"
+    (student, teacher), (weight, mass), dim = logits, rows, options.dim
     if not backends.host_can_read(student):
         return _unseen(logits, rate, weight, options, needs)
-    rate, size, softmax = float(rate), student.numel(), _softmax_for(student, dim)
-    factor = student.new_full((), rate)  # torch would convert a number at each use
-    q = softmax(teacher if rate == 1 else teacher * factor, dim)
-    if size > _FEW and (near := _all_near(logits, q, rate, dim)) is not None:
+    rate = float(rate)
+    q = _softmax(teacher, rate, dim)
+    if q.numel() > _FEW and (near := _all_near(logits, q, rate, dim)) is not None:
         return _by_series((q, near, near), weight, options, needs)
-    r = softmax(student if rate == 1 else student * factor, dim)
-    v = (q / r).log_().nan_to_num_(0, math.inf, -80)
-    gap = r.sub_(q)
-    rows, backward = _far((q, gap, v), options, needs, weight is None and not apart)
-    total = _reduced(rows, weight, options)
-    mass = count = size / student.shape[dim]
-    if weight is not None:
-        mass = weight.sum().item() or math.nan
-        count = mass / (weight.amax().item() or 1)
+    r = _softmax(student, rate, dim)
+    v = (q / r).log_()
+    found, apart = (q, r.sub_(q), v), options.reduction == "none"
+    total, backward = _far(found, options, needs)
+    total = _reduced(total, weight, options)
+    count = mass if weight is None else mass / (weight.amax().item() or 1)
+    seen = (total.sum() if apart else total).item()
     # Each row is off by about one rounding, and a mean of many by less. Five digits must stay.
-    typical = (total.sum().item() if apart else total.item() * min(count**0.5, 10)) / mass
+    typical = seen / mass * (1 if apart else min(count**0.5, 10))
     if not math.isfinite(typical):
         return _unseen(logits, rate, weight, options, needs)
-    if typical > (1.2e-2 if total.itemsize == 4 else 2.2e-11):
-        return total, backward
+    if typical > (1.2e-2 if q.itemsize == 4 else 2.2e-11):
+        return total if apart else seen, backward
     tops = [x.amax(dim, keepdim=True) for x in logits]
-    peaks = [x.amax(dim, keepdim=True) for x in (torch.add(q, gap, out=v), q)]
-    return _by_series((q, gap, _exact_ratio(logits, rate, tops, peaks)), weight, options, needs)
+    peaks = [x.amax(dim, keepdim=True) for x in (torch.add(q, found[1], out=v), q)]
+    exact = _exact_ratio(logits, rate, tops, peaks)
+    return _by_series((q, found[1], exact), weight, options, needs)
+
+
+def _labels_share(
+    logits: Tensor, index: Tensor, weight: Tensor | None, dim: int
+) -> tuple[Tensor, Callable[[], Tensor]]:
+    """The labels' log-probabilities, and a way to all the probabilities. No NaN has weight 0."""
+    if backends.host_can_read(logits):
+        p = _softmax(logits, 1, dim)
+        if (picked := p.gather(dim, index)).amin().item() > 1e-30:
+            return picked.log_(), lambda: p
+    log_p = logits.log_softmax(dim)
+    if weight is None:
+        return log_p.gather(dim, index), log_p.exp_
+    picked = log_p.gather(dim, index).masked_fill_(weight == 0, 0)
+    return picked, lambda: log_p.exp_().masked_fill_(weight == 0, 0)
 
 
 def _cross_entropy(
-    logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, scale: Any
-) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
-    """Minus the loss, which is NaN for a label that is no class. Backward adds to a gradient."""
-    dim, last, index = options.dim, logits.shape[options.dim] - 1, labels
-    if weight is not None or not _all_count(labels, last, options.ignore_index):
+    logits: Tensor, labels: Tensor, rows: _Rows, options: Options, scale: Any
+) -> tuple[Any, Callable[[Any, Tensor], Tensor]]:
+    """The loss, which is NaN for a label that is no class. Backward adds to a gradient."""
+    dim, last, index, (weight, mass) = options.dim, logits.shape[options.dim] - 1, labels, rows
+    if not _all_count(labels, last, options.ignore_index):
         labelled, index = labels != options.ignore_index, labels.clamp(0, last)
         weight = labelled.to(logits.dtype) if weight is None else labelled * weight
-    scale, log_p = scale / _divisor(logits, weight, options), logits.log_softmax(dim)
-    picked, dropped = log_p.gather(dim, index), None if weight is None else weight == 0
-    if weight is not None and dropped is not None:
-        weight = weight.masked_fill(index != labels, math.nan).masked_fill_(dropped, 0)
-        picked.masked_fill_(dropped, 0)
+        mass = maths.divisor(weight)
+        weight = torch.where((index == labels) | (weight == 0), weight, math.nan)
+    scale = scale / mass if options.reduction == "mean" else scale
+    picked, probabilities = _labels_share(logits, index, weight, dim)
 
-    def backward(upstream: Tensor, grad: Tensor) -> Tensor:
-        factor = upstream * scale if weight is None else weight * (upstream * scale)
-        p = log_p.exp_() if dropped is None else log_p.exp_().masked_fill_(dropped, 0)
+    def backward(upstream: Any, grad: Tensor) -> Tensor:
+        p = probabilities()
         if backends.is_traced(p):  # a comparison fuses, and a scatter does not
             classes = torch.arange(last + 1, device=p.device).view(-1, *(1,) * (p.ndim - dim - 1))
-            return grad.addcmul_(torch.where(classes == index, p - 1, p), factor)
-        return grad.addcmul_(p, factor).scatter_add_(dim, index, factor.neg_().expand_as(index))
+            p = torch.where(classes == index, p - 1, p)
+        else:
+            p.scatter_(dim, index, -1, reduce="add")
+        return grad.addcmul_(p, _factor(upstream * scale, weight, p))
 
-    return _reduced(picked, weight, options).mul_(scale), backward
+    return maths.read(_reduced(picked, weight, options)) * -scale, backward
 
 
 def _all_count(labels: Tensor, last: int, ignored: int) -> bool:
@@ -235,10 +253,8 @@ def _all_count(labels: Tensor, last: int, ignored: int) -> bool:
     return low >= 0 and high <= last and not low <= ignored <= high
 
 
-def _divisor(logits: Tensor, weight: Tensor | None, options: Options) -> Any:
-    if options.reduction != "mean":
-        return 1
-    return logits.numel() // logits.shape[options.dim] if weight is None else maths.divisor(weight)
+def _factor(common: Any, weight: Tensor | None, like: Tensor) -> Tensor:
+    return maths.held(common, like) if weight is None else weight * maths.held(common, like)
 
 
 def portable(layer: Inputs[Tensor], options: Options, needs: Any) -> Result:
@@ -246,18 +262,23 @@ def portable(layer: Inputs[Tensor], options: Options, needs: Any) -> Result:
     temperature, kd_weight, ce_weight = coefficients(layer, options)
     dim, unreduced, hard = options.dim, options.reduction == "none", None
     if weight is not None:
-        weight = weight.to(student.dtype).expand(without_classes(student.shape, dim)).unsqueeze(dim)
-    scale = kd_weight * temperature / _divisor(student, weight, options)
-    losses, soft = _soft((student, teacher), 1 / temperature, weight, options, needs[:2])
+        shape = without_classes(student.shape, dim)
+        weight = weight if weight.shape == shape else weight.expand(shape)
+        weight = weight.to(dtype=student.dtype).unsqueeze(dim)
+    mass = student.numel() // student.shape[dim] if weight is None else maths.divisor(weight)
+    scale = kd_weight * temperature / (mass if options.reduction == "mean" else 1)
+    losses, soft = _soft((student, teacher), 1 / temperature, (weight, mass), options, needs)
     losses = losses * (scale * temperature)
     if labels is not None:
-        minus, hard = _cross_entropy(student, labels.unsqueeze(dim), weight, options, ce_weight)
-        losses.sub_(minus)
+        part, hard = _cross_entropy(
+            student, labels.unsqueeze(dim), (weight, mass), options, ce_weight
+        )
+        losses += part
 
     def backward(upstream: Tensor) -> Any:
-        upstream = upstream.unsqueeze(dim) if unreduced else upstream
-        own, theirs = soft(upstream * scale if weight is None else weight * (upstream * scale))
+        upstream = upstream.unsqueeze(dim) if unreduced else maths.read(upstream)
+        own, theirs = soft(_factor(upstream * scale, weight, student))
         own = hard(upstream, own) if hard is not None and needs[0] else own
         return own, theirs, None, None, None, None, None
 
-    return losses.squeeze(dim) if unreduced else losses, backward
+    return losses.squeeze(dim) if unreduced else maths.held(losses, student), backward
