@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .job import Job, Setup, by_layer, is_unreduced
-from .portable import laid_out_as
+from .layouts import laid_out_as
 
 if TYPE_CHECKING:
     from .loss import Loss

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import backends, torch_private
 from .job import Layer, Options, Pair, Setup
+from .layouts import laid_out_as
 
 if TYPE_CHECKING:
     from .loss import Loss
@@ -42,13 +43,6 @@ def symmetric(
         return value, backward
 
     return both
-
-
-def laid_out_as(grad: Any, tensor: Tensor) -> Any:
-    if grad is None or grad.stride() == tensor.stride():
-        return grad
-    promised = torch.empty_like(tensor)
-    return grad if grad.stride() == promised.stride() else promised.copy_(grad)
 
 
 class ByHand(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""A large linear layer inside a slice, which allocates nothing that an earlier slice had."""
+"""Layers inside a slice, which allocate less than torch's own."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -86,3 +86,22 @@ def _add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
     else:  # only cuBLAS gives a wider result than its operands
         for part, rows in zip(sums.split(4096), left.split(4096), strict=True):
             part += rows @ right
+
+
+def relu_(x: Tensor) -> Tensor:
+    """For a layer's output that one other layer reads, so that backward may work in place too."""
+    inside = not torch.compiler.is_compiling() and ACTIVE.get() is not None
+    return _Relu.apply(x) if inside else x.relu_()
+
+
+class _Relu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.mark_dirty(x.relu_())
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return torch.ops.aten.threshold_backward.grad_input(upstream, x, 0, grad_input=upstream)

@@ -25,6 +25,7 @@ _RECIPES: dict[str, Recipe] = {}  # an operator can name a function, but cannot 
 BUDGETS = {"cpu": 2**25, "other": 2**27}
 # Each slice reads the weights twice, writes their gradient and adds it up. A CPU reorders them too.
 _WEIGHT_PASSES = {"cpu": 8, "other": 4}
+_CPU_POSITIONS = 6400  # in a slice. With half as many, a head of 512 channels takes 4% longer
 
 
 class _Setup(NamedTuple):
@@ -39,11 +40,12 @@ def register(name: str, recipe: Recipe) -> None:
     _RECIPES[name] = recipe
 
 
-def rows_for(row_elements: int, like: Tensor, weights: Flat = ()) -> int:
-    """How many rows a slice should have, if each row makes this many activations."""
+def rows_for(row_elements: int, like: Tensor, weights: Flat = (), positions: int = 0) -> int:
+    """How many rows a slice should have, if each makes this many activations and positions."""
     device = "cpu" if like.is_cpu else "other"
     least = _WEIGHT_PASSES[device] * sum([each.numel() for each in weights if each is not None])
-    return max(max(BUDGETS[device] // like.dtype.itemsize, least) // max(row_elements, 1), 1)
+    rows = max(BUDGETS[device] // like.dtype.itemsize, least) // max(row_elements, 1)
+    return max(rows, _CPU_POSITIONS // positions if like.is_cpu and positions else 0, 1)
 
 
 def can_slice(tensors: Flat) -> bool:

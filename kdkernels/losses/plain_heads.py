@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core import backends, slicing, torch_private
+from ..core import backends, projection, slicing, torch_private
 from .heads import (
     Halves,
     Masks,
@@ -72,7 +72,7 @@ def plain(head: nn.Module, student: Tensor, teacher: Tensor) -> Plain | None:
     channels = [each.shape[0] for each in weights[2 * (kind == "folded") :: 2]]
     positions = max(math.prod(size), math.prod(student.shape[2:]))
     held = (sum(channels) + channels[-1] + max(channels)) * positions  # with their gradients
-    return Plain(kind, weights, slicing.rows_for(held, weights[0], weights))
+    return Plain(kind, weights, slicing.rows_for(held, weights[0], weights, positions))
 
 
 def _weights(layer: Any) -> Weights:
@@ -122,7 +122,7 @@ def apply(kind: str, weights: Weights, student: Tensor, size: Size | None, masks
     pairs = list(zip(weights[::2], weights[1::2], strict=True))
     if kind == "pointwise":
         for weight, bias in pairs[:-1]:
-            x = pointwise(x, weight, bias).relu_()
+            x = projection.relu_(pointwise(x, weight, bias))
         return resized(pointwise(x, *pairs[-1]), size, masks[0])
     if kind == "factor":
         align, conv1 = (functools.partial(_convolve, weight=w, bias=b) for w, b in pairs[:2])
@@ -132,4 +132,4 @@ def apply(kind: str, weights: Weights, student: Tensor, size: Size | None, masks
         masked(resized(each, size, masks[0]), masks[1]) for each in (x, torch.ones_like(x[:1, :1]))
     )
     hidden = _convolve(x, pairs[1][0], None).add_(_convolve(ones, pairs[0][0], pairs[1][1]))
-    return _convolve(masked(hidden.relu_(), masks[1]), *pairs[2])
+    return _convolve(masked(projection.relu_(hidden), masks[1]), *pairs[2])

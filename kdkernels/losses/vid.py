@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, T, Weight, arguments, backends, maths
+from ..core.layouts import turned_like
 from ..core.maths import at_least_float32, weighted
 from ..core.portable import Result
 
@@ -79,6 +80,17 @@ def _weight_of_each(var: Tensor, weight: Tensor, repeats: int) -> Any:
     return sums * (repeats * math.prod(kept) // weight.numel())
 
 
+def _shared_products(scaled: Tensor, difference: Tensor, var: Tensor) -> Tensor:
+    """Summed over what shares a variance. Along memory, a norm does that with no temporary."""
+    axes = tuple(range(2, scaled.ndim))
+    if scaled is difference and backends.host_can_read(scaled) and scaled.numel() > 2**15 and axes:
+        shared = math.prod(var.shape[-len(axes) :]) == 1
+        if shared and scaled.is_contiguous() and 32 <= scaled.stride(1) <= 2**16:
+            norms = torch.linalg.vector_norm(scaled, dim=axes, keepdim=True)
+            return norms.square_().sum_to_size(var.shape)
+    return (scaled * difference).sum_to_size(var.shape)
+
+
 def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) -> Result:
     """A shared variance is applied after the squared errors are summed.
 
@@ -86,9 +98,11 @@ def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) ->
     """
     (mean, stored), (_, _, target, weight) = _halves(layer), layer
     raw, floor, constant, reduction = options
-    difference, count, shape = mean - target, target.numel(), stored.shape
+    turned, count, shape = turned_like(target, mean), target.numel(), stored.shape
+    difference = mean - target if turned is None else torch.sub(mean, turned, out=turned)
     repeats = 1 if reduction == "none" else count // stored.numel()
-    scaled, counts = difference, repeats
+    scaled = difference
+    counts: Any = repeats
     if weight is not None:
         weight = weight.to(dtype=mean.dtype)
         counts = _weight_of_each(stored, weight, repeats) if repeats > 1 else weight
@@ -100,11 +114,14 @@ def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) ->
     var, slope = _softplus(stored, floor) if raw else (stored.clamp(min=floor), None)
     if not (raw or backends.host_can_read(stored)):  # or else it has been checked
         var.masked_fill_(stored < 0, math.nan)
-    scale, ratios = 0.5 / count if reduction == "mean" else 0.5, scaled * difference
+    scale = 0.5 / count if reduction == "mean" else 0.5
+    ratios = _shared_products(scaled, difference, var) if repeats > 1 else scaled * difference
     logs, inverse = var.log().add_(constant) if constant else var.log(), var.reciprocal_()
-    ratios = (ratios.sum_to_size(var.shape) if repeats > 1 else ratios).mul_(inverse)
-    uneven = isinstance(counts, Tensor)
-    value = ratios.addcmul(logs, counts) if uneven else torch.add(ratios, logs, alpha=counts)
+    ratios.mul_(inverse)
+    if isinstance(counts, Tensor):
+        value = ratios.addcmul(logs, counts)
+    else:
+        value = torch.add(ratios, logs, alpha=counts)
 
     def backward(upstream: Tensor) -> Any:
         _, var_needed, target_needed, _ = needs

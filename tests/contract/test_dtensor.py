@@ -36,7 +36,7 @@ def run_rank(rank, folder):
             grads = [x.grad.full_tensor() if x.ndim == 4 else x.grad for x in inputs(sharded)]
             assert_near(grads, true_gradients(loss, arguments, 3))
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # gloo can abort as the interpreter frees the mesh that holds its group
 
 
 @pytest.mark.skipif(bool(os.environ.get("KDKERNELS_EMULATE")), reason="the ranks have no emulator")

@@ -201,3 +201,14 @@ def test_a_shared_variance_may_be_nan_where_all_its_elements_are_masked(reductio
     weight = signed(3, 1, 5).abs()
     weight[1], weight[0, 0, 2], raw_var[1], target[1] = 0, 0, torch.nan, torch.inf
     assert_accurate("vid_loss", mean, learned(raw_var), target, weight=weight, reduction=reduction)
+
+
+@pytest.mark.parametrize("variance", [(), (40, 1, 1), (3, 1, 1, 1), (17,), (3, 40, 19, 17)])
+@pytest.mark.parametrize("theirs", list(LAYOUTS))
+@pytest.mark.parametrize("own", ["contiguous", "channels_last"])
+def test_large_maps_in_two_layouts_on_the_portable_path(own, theirs, variance):
+    mean, target = (LAYOUTS[name](signed(3, 40, 19, 17)) for name in (own, theirs))
+    before, raw_var = target.clone(), torch.randn(variance, device=DEVICE)
+    with kdkernels.backend("torch"):
+        assert_accurate("vid_loss", learned(mean), learned(raw_var), learned(target))
+    assert torch.equal(target, before)
