@@ -117,7 +117,7 @@ def portable(layer: Pair[Tensor], options: Options) -> WithBackward[Tensor]:
 
 def _are_few(student: Tensor, teacher: Tensor) -> bool:
     """Inductor's float64 is slowest along the axis that is in memory."""
-    return student.numel() + teacher.numel() <= (2**15 if student.stride(1) == 1 else 2**19)
+    return student.numel() + teacher.numel() <= (2**13 if student.stride(1) == 1 else 2**19)
 
 
 def _kernels() -> Kernels[Pair[Tensor], Options]:

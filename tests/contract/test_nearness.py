@@ -24,11 +24,12 @@ def test_kd_from_far_to_near(beta, noise, trouble, backend):
     assert_accurate("kd_loss", learned(student), learned(teacher), 2, beta=beta, weight=mask)
 
 
-@pytest.mark.parametrize("shape", [(16, 10), (128, 10), (64, 100)])
+@pytest.mark.parametrize("shape", [(16, 10), (128, 10), (170, 100)])
 @pytest.mark.parametrize("temperature", [3, 4])
-def test_kd_on_logits_that_are_all_far_below_zero(shape, temperature, backend):
+@pytest.mark.parametrize("offset", [-100, 19])
+def test_kd_on_logits_that_are_all_far_from_zero(shape, temperature, offset, backend):
     """As GPT-2's are. Dividing them by 3 rounds away more than the models differ by."""
-    teacher = signed(*shape) - 100
+    teacher = signed(*shape) + offset
     assert_accurate("kd_loss", learned(teacher + 0.2 * signed(*shape)), teacher, temperature)
 
 

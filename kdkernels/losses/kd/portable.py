@@ -14,6 +14,7 @@ from torch import Tensor
 from ...core import backends, maths
 from ...core.portable import Result, WithBackward
 from .inputs import Inputs, Options, coefficients, without_classes
+from .softmax import softmax
 
 # The Taylor series of (exp(u) - 1 - u) / u**2. Below NEAR, 6 terms fill float32 and 14 float64.
 NEAR, SERIES = 0.5, tuple(1 / math.factorial(k) for k in range(2, 16))
@@ -32,20 +33,6 @@ def _exact_ratio(logits: Sequence[Tensor], rate: Any, tops: Any, peaks: Any) -> 
     if not (backends.host_can_read(v) and math.isfinite(v.sum())):
         v.masked_fill_(student == teacher, 0)  # for a class that is -inf on both sides
     return v.sub_(tops[1] - tops[0]).add_(rounding).mul_(rate).add_((peaks[1] / peaks[0]).log_())
-
-
-def _softmax(logits: Tensor, rate: float, dim: int) -> Tensor:
-    """Of `logits * rate`, which is rounded only once the row's largest is taken off.
-
-    torch's own is quicker on few logits, but slow along short rows. It needs an exact product.
-    """
-    size = logits.numel()
-    if (size <= 512 or (size <= 2**16 and logits.shape[dim] >= 16)) and math.frexp(rate)[0] == 0.5:
-        return (logits if rate == 1 else logits * logits.new_full((), rate)).softmax(dim)
-    rate /= math.log(2)
-    shift = logits.amax(dim, keepdim=True).mul_(logits.new_full((), -rate))
-    powers = torch.add(shift, logits, alpha=rate).exp2_()  # a fused multiply-add
-    return powers.div_(powers.sum(dim, keepdim=True))
 
 
 def _all_near(logits: Sequence[Tensor], q: Tensor, rate: float, dim: int) -> Tensor | None:
@@ -184,10 +171,10 @@ def _soft(
     if not backends.host_can_read(student):
         return _unseen(logits, rate, weight, options, needs)
     rate = float(rate)
-    q = _softmax(teacher, rate, dim)
+    q = softmax(teacher, rate, dim)
     if q.numel() > _FEW and (near := _all_near(logits, q, rate, dim)) is not None:
         return _by_series((q, near, near), weight, options, needs)
-    r = _softmax(student, rate, dim)
+    r = softmax(student, rate, dim)
     v = (q / r).log_()
     found, apart = (q, r.sub_(q), v), options.reduction == "none"
     total, backward = _far(found, options, needs)
@@ -211,7 +198,7 @@ def _labels_share(
 ) -> tuple[Tensor, Callable[[], Tensor]]:
     """The labels' log-probabilities, and a way to all the probabilities. No NaN has weight 0."""
     if backends.host_can_read(logits):
-        p = _softmax(logits, 1, dim)
+        p = softmax(logits, 1, dim)
         if (picked := p.gather(dim, index)).amin().item() > 1e-30:
             return picked.log_(), lambda: p
     log_p = logits.log_softmax(dim)
