@@ -34,13 +34,14 @@ FEATURES: dict[str, list[Shape]] = {
     "bert": [(32, 768, 128)] * 6,
     "1x24x13x17": [(1, 24, 13, 17)],
     "7x96x13x17": [(7, 96, 13, 17)],
-    "2x40x11x19": [(2, 40, 11, 19)],
-    "5x72x25x9": [(5, 72, 25, 9)],
-    "100x320x13x17": [(100, 320, 13, 17)],
+    "3x56x15x14": [(3, 56, 15, 14)],
+    "48x200x23x12": [(48, 200, 23, 12)],
+    "three-odd": [(6, 24, 38, 38), (6, 40, 19, 19), (6, 112, 10, 10)],
     "7x1280x7x7": [(7, 1280, 7, 7)],
     "cifar-x10": [(640, 64, 32, 32)],
 }
 LOGITS: dict[str, list[Shape]] = {
+    "32x10": [(32, 10)],
     "128x10": [(128, 10)],
     "64x100": [(64, 100)],
     "256x1000": [(256, 1000)],
@@ -48,12 +49,13 @@ LOGITS: dict[str, list[Shape]] = {
     "1024x262144": [(1024, 262144)],
     "segmentation": [(8, 19, 256, 256)],
     "7x1001": [(7, 1001)],
-    "20x777": [(20, 777)],
-    "300x5003": [(300, 5003)],
+    "40x555": [(40, 555)],
+    "200x8191": [(200, 8191)],
+    "3x21x75x75": [(3, 21, 75, 75)],
 }
-TINY = "1x24x13x17", "128x10", "64x100", "7x1001"
-# No setting of the kernels was chosen with these in view.
-UNTUNED = "2x40x11x19", "5x72x25x9", "100x320x13x17", "20x777", "300x5003"
+TINY = "1x24x13x17", "32x10", "128x10", "64x100", "7x1001"
+# No setting was chosen with these in view. Replace any that one is tuned on.
+UNTUNED = "3x56x15x14", "48x200x23x12", "three-odd", "40x555", "200x8191", "3x21x75x75"
 HEADLINE = {
     "vid-element resnet50": "VID, a variance per element",
     "vid-channel resnet50": "VID, a variance per channel",

@@ -25,7 +25,7 @@ def turned_like(x: Tensor, other: Tensor) -> Tensor | None:
     An operator on two layouts takes up to 20 times as long as on one. Of torch's operators, only
     `channel_shuffle` transposes a batch of matrices with vector instructions.
     """
-    if x.numel() < _FEW or x.ndim < 3 or x.dtype != torch.float32 or not backends.host_can_read(x):
+    if not backends.host_can_read(x) or x.numel() < _FEW or x.ndim < 3 or x.dtype != torch.float32:
         return None
     to_last = other.stride(1) == 1
     source = x if to_last else x.movedim(1, -1)

@@ -64,9 +64,14 @@ def held(value: Tensor | float, like: Tensor) -> Tensor:
     return value
 
 
+def summable(x: Tensor) -> Tensor:
+    """A CPU adds up the pieces of a sliced or expanded tensor in one float32, and loses digits."""
+    return x.clone() if x.is_cpu and not x.is_contiguous() else x
+
+
 def divisor(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor | float:
     """The weights' sum, or infinity for 0: a mean over nothing is 0."""
-    total = weight.sum(dtype=dtype)
+    total = summable(weight).sum(dtype=dtype)
     if not total.requires_grad and backends.host_can_read(total):
         return total.item() or math.inf
     return total.masked_fill(total == 0, math.inf)

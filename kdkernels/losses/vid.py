@@ -76,6 +76,7 @@ def _weight_of_each(var: Tensor, weight: Tensor, repeats: int) -> Any:
     sizes = (1,) * weight.ndim + tuple(var.shape)
     both = zip(weight.shape, sizes[var.ndim :], strict=True)
     kept = [1 if other == 1 else own for own, other in both]
+    weight = maths.summable(weight)
     sums = weight.sum_to_size(kept) if math.prod(kept) > 1 else maths.read(weight.sum())
     return sums * (repeats * math.prod(kept) // weight.numel())
 

@@ -95,3 +95,13 @@ def test_one_near_sample_is_enough_to_refine_an_unsquared_distance(backend):
     teacher, gaps = features(2, 16, 6, 6), torch.tensor([1, 1e-4], device=DEVICE).view(2, 1, 1, 1)
     student = learned(teacher * (1 + gaps * signed(2, 16, 6, 6)))
     assert_accurate("attention_transfer_loss", student, teacher, variant="paper")
+
+
+@pytest.mark.parametrize("expanded", [False, True])
+def test_the_mean_under_a_weight_that_is_repeated_many_times(expanded):
+    student, teacher = learned(signed(40_000, 2, 3)), signed(40_000, 2, 3)
+    weight = torch.tensor([0.1, 0.7], device=DEVICE)
+    weight = weight.expand(40_000, 2) if expanded else weight
+    with kdkernels.backend("torch"):
+        assert_accurate("kd_loss", student, teacher, dim=2, weight=weight)
+        assert_accurate("vid_loss", student, 0.5, teacher, weight=weight[..., None])
