@@ -12,7 +12,7 @@ from ..core.portable import WithBackward
 
 
 def _nan_for_inf(norms: Tensor) -> Tensor:
-    return norms.nan_to_num_(math.nan, math.nan)
+    return norms.masked_fill_(norms == math.inf, math.nan)  # Inductor vectorises no nan_to_num
 
 
 def unit(vectors: Tensor) -> WithBackward[Tensor]:

@@ -29,7 +29,7 @@ def _exact_ratio(logits: Sequence[Tensor], rate: Any, tops: Any, peaks: Any) -> 
     v = teacher - student
     part = v - teacher  # an offset between the models rounds v, and this finds by how much
     rounding = (teacher - (v - part)).sub_(student + part)
-    rounding.masked_fill_(rounding != rounding, 0)  # Inductor does not vectorise isnan
+    rounding.masked_fill_(rounding != rounding, 0)  # Inductor vectorises no isnan or nan_to_num
     if not (backends.host_can_read(v) and math.isfinite(v.sum())):
         v.masked_fill_(student == teacher, 0)  # for a class that is -inf on both sides
     return v.sub_(tops[1] - tops[0]).add_(rounding).mul_(rate).add_((peaks[1] / peaks[0]).log_())
@@ -46,7 +46,7 @@ def _all_near(logits: Sequence[Tensor], q: Tensor, rate: float, dim: int) -> Ten
 
 def _guarded(logits: Sequence[Tensor], rate: Any, dim: int) -> _Compared:
     """For any logits, with no look at them."""
-    tops = [x.amax(dim, keepdim=True).nan_to_num(math.nan, neginf=0) for x in logits]
+    tops = [x.amax(dim, keepdim=True).clamp_(min=torch.finfo(x.dtype).min) for x in logits]
     r, q = [((x - top) * rate).exp_() for x, top in zip(logits, tops, strict=True)]
     sums = [x.sum(dim, keepdim=True) for x in (r, q)]
     peaks = [1 / x.masked_fill((sums[0] == 0) & (sums[1] == 0), 1) for x in sums]
