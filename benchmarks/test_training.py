@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kdkernels import VIDLoss
 from kdkernels.compat import repdistiller
@@ -54,6 +54,9 @@ def _head_step(contender: str, batch: int, channels: int, side: int) -> Step:
     if contender == "ours compat":
         module = repdistiller.VIDLoss(channels // 4, channels, channels)
     module.to(DEVICE)
+    if not contender.startswith("ours"):  # the peers' layers
+        for k, layer in list(enumerate(module.head))[::2]:
+            module.head[k] = nn.Conv2d(layer.in_channels, channels, 1, bias=False, device=DEVICE)
 
     def by_hand(student: Tensor, teacher: Tensor) -> Tensor:
         return formulas.vid(module.head(student), module.raw_var.view(-1, 1, 1), teacher)

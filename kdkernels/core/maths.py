@@ -10,6 +10,7 @@ from torch import Tensor
 from . import backends
 
 UNIT_FLOOR = 1e-12
+_LONGEST_SUM = 2**12  # that one float32 accumulator may take
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -64,14 +65,28 @@ def held(value: Tensor | float, like: Tensor) -> Tensor:
     return value
 
 
-def summable(x: Tensor) -> Tensor:
-    """A CPU adds up the pieces of a sliced or expanded tensor in one float32, and loses digits."""
-    return x.clone() if x.is_cpu and not x.is_contiguous() else x
+def sum_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`sum_to_size`, whose sums over several axes lose digits on a CPU once they are long."""
+    while x.numel() > _LONGEST_SUM * math.prod(shape) and backends.host_can_read(x):
+        sizes = (1,) * (x.ndim - len(shape)) + tuple(shape)
+        x = x.sum(max(range(x.ndim), key=lambda axis: x.shape[axis] // sizes[axis]), keepdim=True)
+    return x.sum_to_size(shape)
+
+
+def weight_sums(weight: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """Weights are often equal, so that the roundings of a long sum add up and do not cancel.
+
+    A CPU takes such sums in compiled code, and over the pieces of a sliced or expanded tensor.
+    """
+    if weight.is_cpu and not backends.host_can_read(weight):
+        return weight.double().sum_to_size(shape).to(dtype or weight.dtype)
+    weight = weight.clone() if weight.is_cpu and not weight.is_contiguous() else weight
+    return sum_to(weight, shape) if shape else weight.sum(dtype=dtype)
 
 
 def divisor(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor | float:
     """The weights' sum, or infinity for 0: a mean over nothing is 0."""
-    total = summable(weight).sum(dtype=dtype)
+    total = weight_sums(weight, (), dtype)
     if not total.requires_grad and backends.host_can_read(total):
         return total.item() or math.inf
     return total.masked_fill(total == 0, math.inf)

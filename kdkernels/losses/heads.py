@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.backends import is_autocast
+from ..core.backends import host_can_read, is_autocast
 from ..core.torch_private import KeepsFloat32
 
 Size = Sequence[int]
@@ -60,8 +60,20 @@ class Pointwise(nn.Conv2d):
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.ndim == 4:
-        return F.conv2d(x, weight, bias)
+        if not _products_are_quicker(x, weight):
+            return F.conv2d(x, weight, bias)
+        if x.stride(1) != 1:
+            y = torch.bmm(weight.flatten(1).expand(x.shape[0], -1, -1), x.flatten(2))
+            return (y if bias is None else y.add_(bias[:, None])).unflatten(2, x.shape[2:])
     return F.linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1)
+
+
+def _products_are_quicker(x: Tensor, weight: Tensor) -> bool:
+    """From two samples on, a CPU's convolution takes about 200 µs to set up."""
+    if not (host_can_read(x) and x.shape[0] > 1 and x.dtype.itemsize > 2):
+        return False
+    outputs, inputs, _, _ = weight.shape
+    return outputs * inputs <= 2**14 and 0 < x.numel() * outputs <= 2**22 and x.shape[1] == inputs
 
 
 def pointwise_head(

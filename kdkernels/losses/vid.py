@@ -76,8 +76,7 @@ def _weight_of_each(var: Tensor, weight: Tensor, repeats: int) -> Any:
     sizes = (1,) * weight.ndim + tuple(var.shape)
     both = zip(weight.shape, sizes[var.ndim :], strict=True)
     kept = [1 if other == 1 else own for own, other in both]
-    weight = maths.summable(weight)
-    sums = weight.sum_to_size(kept) if math.prod(kept) > 1 else maths.read(weight.sum())
+    sums = maths.read(maths.weight_sums(weight, kept if math.prod(kept) > 1 else ()))
     return sums * (repeats * math.prod(kept) // weight.numel())
 
 
@@ -88,8 +87,8 @@ def _shared_products(scaled: Tensor, difference: Tensor, var: Tensor) -> Tensor:
         shared = math.prod(var.shape[-len(axes) :]) == 1
         if shared and scaled.is_contiguous() and 32 <= scaled.stride(1) <= 2**16:
             norms = torch.linalg.vector_norm(scaled, dim=axes, keepdim=True)
-            return norms.square_().sum_to_size(var.shape)
-    return (scaled * difference).sum_to_size(var.shape)
+            return maths.sum_to(norms.square_(), var.shape)
+    return maths.sum_to(scaled * difference, var.shape)
 
 
 def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) -> Result:
@@ -132,7 +131,7 @@ def _by_hand(layer: Inputs[Any], options: Options, needs: Any, guarded: bool) ->
         if var_needed or layer.var is None:
             d_var = torch.rsub(ratios, counts / 2, alpha=0.5).mul_(factor)
             d_var = d_var if slope is None else d_var.mul_(slope)
-            d_var = d_var if d_var.shape == shape else d_var.sum_to_size(shape)
+            d_var = d_var if d_var.shape == shape else maths.sum_to(d_var, shape)
         d_target = -d_mean if target_needed else None
         if layer.var is None:
             return torch.cat([d_mean, d_var], 1), None, d_target, None

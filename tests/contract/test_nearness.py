@@ -105,3 +105,20 @@ def test_the_mean_under_a_weight_that_is_repeated_many_times(expanded):
     with kdkernels.backend("torch"):
         assert_accurate("kd_loss", student, teacher, dim=2, weight=weight)
         assert_accurate("vid_loss", student, 0.5, teacher, weight=weight[..., None])
+
+
+@pytest.mark.parametrize("var_shape", [(4, 1, 1), (2, 1)])
+def test_a_variance_that_many_small_weighted_maps_share(var_shape):
+    student, teacher = learned(signed(40_000, 4, 2, 2)), signed(40_000, 4, 2, 2)
+    raw_var, weight = learned(signed(*var_shape)), torch.full_like(teacher, 0.3)
+    with kdkernels.backend("torch"):
+        assert_accurate("vid_loss", student, raw_var, teacher, weight=weight)
+
+
+@pytest.mark.sweep
+def test_the_compiled_mean_under_many_equal_weights():
+    student, teacher = signed(2, 50_000, 4, 2, 2)
+    raw_var, weight = signed(4, 1, 1), torch.full_like(teacher, 0.3)
+    with kdkernels.backend("torch"):
+        got = torch.compile(functional.vid_loss)(student, raw_var, teacher, weight=weight)
+    assert_near(got, reference.vid_loss(student.double(), raw_var.double(), teacher.double()))

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import kdkernels
 from kdkernels import VariationalFactor, VIDLoss, reference
+from kdkernels.losses.heads import Pointwise
 from tests.support import DEVICE, assert_near, features, signed
 
 
@@ -39,6 +40,20 @@ def test_logit_modules(backend):
     assert_near(
         kdkernels.DistillationLoss(5)(*logits, *maps),
         reference.distillation_loss(*logits, *maps, 5),
+    )
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(1, 6, 5, 4), (3, 6, 5, 4), (3, 6, 1, 1), (0, 6, 5, 4)])
+def test_a_pointwise_layer_is_a_convolution(shape, layout, bias):
+    layer = Pointwise(6, 7, bias).to(DEVICE, torch.float64)
+    x = signed(*shape).double().contiguous(memory_format=layout).requires_grad_()
+    got, want = layer(x), F.conv2d(x, layer.weight, layer.bias)
+    assert got.is_contiguous() == want.is_contiguous()
+    inputs = [x, *layer.parameters()]
+    torch.testing.assert_close(
+        *[(y, *torch.autograd.grad(y.square().sum(), inputs)) for y in (got, want)]
     )
 
 
