@@ -50,12 +50,12 @@ LOGITS: dict[str, list[Shape]] = {
     "segmentation": [(8, 19, 256, 256)],
     "7x1001": [(7, 1001)],
     "40x555": [(40, 555)],
-    "200x8191": [(200, 8191)],
-    "3x21x75x75": [(3, 21, 75, 75)],
+    "150x9001": [(150, 9001)],
+    "2x33x60x52": [(2, 33, 60, 52)],
 }
 TINY = "1x24x13x17", "32x10", "128x10", "64x100", "7x1001"
 # No setting was chosen with these in view. Replace any that one is tuned on.
-UNTUNED = "3x56x15x14", "48x200x23x12", "three-odd", "40x555", "200x8191", "3x21x75x75"
+UNTUNED = "3x56x15x14", "48x200x23x12", "three-odd", "40x555", "150x9001", "2x33x60x52"
 HEADLINE = {
     "vid-element resnet50": "VID, a variance per element",
     "vid-channel resnet50": "VID, a variance per channel",

@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     config, suite = metafunc.config, metafunc.config.getoption("suite")
     cases: dict[str, object]
     if metafunc.function is test_vid_with_its_head:
-        shapes = [(48, 9), (288, 15), (160, 72)] if suite == "untuned" else [(256, 56), (2048, 7)]
+        shapes = [(56, 10), (288, 15), (160, 72)] if suite == "untuned" else [(256, 56), (2048, 7)]
         cases = {f"vid {channels}x{side}x{side}": (channels, side) for channels, side in shapes}
         names, compiled = (
             ["ours module", "ours compat", "eager"],
