@@ -35,7 +35,7 @@ FEATURES: dict[str, list[Shape]] = {
     "1x24x13x17": [(1, 24, 13, 17)],
     "7x96x13x17": [(7, 96, 13, 17)],
     "3x56x15x14": [(3, 56, 15, 14)],
-    "48x200x23x12": [(48, 200, 23, 12)],
+    "40x184x17x19": [(40, 184, 17, 19)],
     "three-odd": [(6, 24, 38, 38), (6, 40, 19, 19), (6, 112, 10, 10)],
     "7x1280x7x7": [(7, 1280, 7, 7)],
     "cifar-x10": [(640, 64, 32, 32)],
@@ -55,7 +55,7 @@ LOGITS: dict[str, list[Shape]] = {
 }
 TINY = "1x24x13x17", "32x10", "128x10", "64x100", "7x1001"
 # No setting was chosen with these in view. Replace any that one is tuned on.
-UNTUNED = "3x56x15x14", "48x200x23x12", "three-odd", "40x555", "150x9001", "2x33x60x52"
+UNTUNED = "3x56x15x14", "40x184x17x19", "three-odd", "40x555", "150x9001", "2x33x60x52"
 HEADLINE = {
     "vid-element resnet50": "VID, a variance per element",
     "vid-channel resnet50": "VID, a variance per channel",

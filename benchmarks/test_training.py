@@ -62,7 +62,8 @@ def _head_step(contender: str, batch: int, channels: int, side: int) -> Step:
         return formulas.vid(module.head(student), module.raw_var.view(-1, 1, 1), teacher)
 
     loss = module if contender.startswith("ours") else by_hand
-    loss = torch.compile(loss, dynamic=False) if "compile" in contender else loss
+    if "compile" in contender:  # both as functions, since torch's wrapper of a module takes 30 µs
+        loss = torch.compile(lambda s, t, inner=loss: inner(s, t), dynamic=False)
 
     def step() -> None:
         with steps.autocast():

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..core import Features, Job, Kernels, Loss, Pair, arguments, backends
@@ -12,6 +13,7 @@ from .unit_vectors import unit_distance
 
 # Maps nearer than this leave float32 too few digits of their difference.
 _NEAR = 0.03
+_GROUP = 16  # channels, each a run in memory, that a CPU's prefetcher can follow at once
 
 
 class Options(NamedTuple):
@@ -47,6 +49,26 @@ def _powers(features: Tensor, options: Options) -> Tensor:
     return features * features if options.p == 2 else (features * features).pow_(options.p / 2)
 
 
+def _channel_sums(x: Tensor, options: Options) -> Tensor:
+    """Of the powers. A CPU waits for memory here, so read few runs at once and write little."""
+    channels_last = x.stride(1) == 1
+    if options.p == 2 and backends.host_can_read(x):
+        if channels_last:
+            return torch.linalg.vector_norm(x, dim=1).square_()
+        if x.numel() >= 2**19:
+            first, *rest = x.chunk(4, 1)
+            squares = first * first
+            for part in rest:
+                squares[:, : part.shape[1]].addcmul_(part, part)
+            return squares.sum(1)
+    powers = _powers(x, options)
+    if x.is_cpu and backends.is_traced(x) and not channels_last and x.numel() > 2**18:
+        groups = x.shape[1] // _GROUP
+        grouped = powers[:, : groups * _GROUP].unflatten(1, (groups, _GROUP))
+        return grouped.sum(2).sum(1) + powers[:, groups * _GROUP :].sum(1)
+    return powers.sum(1)
+
+
 def _on_maps(
     student: Tensor, teacher: Tensor, options: Options, guarded: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,7 +77,7 @@ def _on_maps(
     Past p = 2 a slope can leave float32's range, so there its root of degree p - 1 stands for it.
     """
     (p, variant), samples = options, student.shape[0]
-    own, theirs = [_powers(x, options).sum(1).reshape(samples, -1) for x in (student, teacher)]
+    own, theirs = [_channel_sums(x, options).reshape(samples, -1) for x in (student, teacher)]
     floor = floor_of(variant) * (student.shape[1] if variant == "code" else 1)
     value, backward, squares = unit_distance(
         (own, theirs), floor, variant == "zoo", variant != "paper", guarded

@@ -122,3 +122,17 @@ def test_the_compiled_mean_under_many_equal_weights():
     with kdkernels.backend("torch"):
         got = torch.compile(functional.vid_loss)(student, raw_var, teacher, weight=weight)
     assert_near(got, reference.vid_loss(student.double(), raw_var.double(), teacher.double()))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(9, 37, 40, 41), (4, 32, 64, 64), (5, 3, 190, 190)])
+def test_attention_over_many_channels_just_outside_its_refinement(shape, layout, compiled):
+    teacher = features(*shape).contiguous(memory_format=layout)
+    student = learned(teacher * (1 + 0.02 * signed(shape[0], 1, *shape[2:])))
+    loss, wide = functional.attention_transfer_loss, learned(student.detach().double())
+    torch.compiler.reset()
+    with kdkernels.backend("torch"):
+        got = (torch.compile(loss, backend="aot_eager") if compiled else loss)(student, teacher)
+    want = reference.attention_transfer_loss(wide, teacher.double())
+    assert_near([got, *torch.autograd.grad(got, student)], [want, *torch.autograd.grad(want, wide)])
